@@ -7,6 +7,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxvr import host_memory
+
 _SPLIT_FROM = 4096  # entries; XLA keeps a shorter loop on one core
 
 
@@ -22,12 +24,11 @@ def full_precision() -> str | None:
 
 
 def device_memory() -> float:
-    """The bytes that one device can hold."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    if os.name != "posix":
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The bytes that one device has free."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if limit := stats.get("bytes_limit"):  # 0 if the allocator does not know
+        return limit - stats.get("bytes_in_use", 0)
+    return host_memory.available()
 
 
 def cores() -> int:

@@ -37,17 +37,26 @@ def draw(
         return Batch(order.ravel()[: steps * size].reshape(steps, size))
     if sampling == "importance":
         assert scores is not None
-        return by_score(scores, jax.random.uniform(key, (steps, size), jnp.float32))
+        return by_score(scores, jax.random.bits(key, (steps, size), jnp.uint32))
     # int32 whatever the x64 flag, so that the flag does not change the batches
     return Batch(jax.random.randint(key, (steps, size), 0, n, jnp.int32))
 
 
 def by_score(scores: jax.Array, quantiles: jax.Array) -> Batch:
-    """The rows at these quantiles of the distribution pᵢ ∝ scoresᵢ."""
+    """The rows at these quantiles of the distribution pᵢ ∝ scoresᵢ.
+
+    Quantiles in uint32 count in units of 2⁻³², and reach every row. Those in float32 are too
+    coarse for that once there are millions of rows.
+    """
     # Whole tickets add up exactly, where a float32 running sum would drop small probabilities.
-    tickets = jnp.ceil(scores * (_TICKETS / scores.sum())).astype(jnp.int32)
+    total = min(_TICKETS, (2**31 - len(scores)) // 2)  # rounding up adds at most one for each row
+    tickets = jnp.maximum(jnp.ceil(scores * (total / scores.sum())), scores > 0).astype(jnp.int32)
     ends = jnp.cumsum(tickets)
-    drawn = jnp.minimum((quantiles * ends[-1]).astype(jnp.int32), ends[-1] - 1)
+    if quantiles.dtype == jnp.uint32:
+        # `randint` takes a remainder, which would favour the low end of so wide a range.
+        drawn = jax.lax.mulhi(quantiles, ends[-1].astype(jnp.uint32)).astype(jnp.int32)
+    else:
+        drawn = jnp.minimum((quantiles * ends[-1]).astype(jnp.int32), ends[-1] - 1)
     rows = jnp.searchsorted(ends, drawn, side="right").astype(jnp.int32)
     return Batch(rows, ends[-1].astype(scores.dtype) / len(scores) / take(tickets, rows))
 

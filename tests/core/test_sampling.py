@@ -36,3 +36,16 @@ def test_count_repeats():
     for size in (1, 70, 300):
         rows = np.random.default_rng(0).integers(0, 50, size)
         assert_array_equal(sampling.count_repeats(jnp.asarray(rows)), np.bincount(rows)[rows])
+
+
+def test_importance_sampling_reaches_rows_of_a_single_ticket():
+    scores = jnp.r_[1.0, jnp.full(1000, 1e-12)].astype(jnp.float32)
+    last = np.arange(2**32 - 5000, 2**32).astype(np.uint32)
+    assert set(sampling.by_score(scores, jnp.asarray(last)).rows.tolist()) == set(range(1001))
+
+
+def test_importance_sampling_is_finer_than_float32():
+    # With 2²³ quantiles, the draws could fall on only one in 128 of the light rows.
+    scores = jnp.r_[1.0, jnp.full(2**20, 2.0**-31)].astype(jnp.float32)
+    rows = sampling.draw("importance", jax.random.key(0), len(scores), 1, 2**20, scores).rows
+    assert len(np.unique(np.asarray(rows) % 128)) > 120

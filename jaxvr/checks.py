@@ -4,6 +4,7 @@ A traced value cannot be read, so a bad one becomes NaN instead, and the solve n
 """
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,12 +32,13 @@ def as_array(name: str, x: Any) -> Array:
     """A real array from an array, a list or a pandas object. JAX arrays stay where they are."""
     if is_traced(x):
         return jnp.asarray(x)
-    if np.ma.is_masked(x):
-        x = x.astype(float).filled(np.nan)
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+        x = np.ma.filled(x.astype(float), np.nan)
     try:
         array = x if isinstance(x, jax.Array) else np.asarray(x)
         if array.dtype == object:  # pandas columns of mixed or nullable types
-            array = x.to_numpy(float, na_value=np.nan) if hasattr(x, "to_numpy") else x
+            if pandas := sys.modules.get("pandas"):
+                array = np.where(pandas.isna(array), np.nan, array)
             array = np.asarray(array, float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
@@ -57,14 +59,12 @@ def map_arrays(function: Callable[[Any], Array], x: PyTree) -> PyTree:
 
 
 def spread(name: str, prefix: PyTree, params: PyTree) -> PyTree:
-    """Broadcast a prefix of the parameters' pytree to their structure and shapes."""
+    """Broadcast a prefix of the parameters' pytree to their structure, and as numpy does."""
     params = widen(params)
     if isinstance(params, list) and getattr(prefix, "shape", None) == (len(params),):
         prefix = list(prefix)  # a list of numbers was one for each part, after all
 
     def broadcast(part: Array, leaf: Array) -> Array:
-        if leaf.ndim == 2 and jnp.shape(part) == leaf.shape[:1]:  # one for each feature, not class
-            part = part[:, None]
         return jnp.broadcast_to(part, leaf.shape).astype(leaf.dtype)
 
     try:
@@ -179,7 +179,9 @@ def require_choice(name: str, x: Any, choices: Any) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {x!r}")
 
 
-def require_memory(what: str, size: float) -> None:
+def require_memory(what: str, size: float, advice: str = "") -> None:
     """Refuse a request of `size` bytes that cannot fit."""
     if size > (limit := hardware.device_memory()):
-        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB; the device has {limit / 1e9:.1f} GB")
+        raise MemoryError(
+            f"{what} needs {size / 1e9:,.1f} GB; the device has {limit / 1e9:.1f} GB free{advice}"
+        )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxvr import checks, tree
+from jaxvr import checks, frames, tree
 from jaxvr.matrices import Sparse
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
@@ -33,9 +33,10 @@ def shard_rows(problem: P, devices: Sequence[jax.Device] | Mesh | None = None) -
     if not isinstance(problem, Problem):
         raise TypeError(f"shard_rows takes a problem, not {type(problem).__name__}")
     mesh, n = as_mesh(jax.devices() if devices is None else devices), problem.n
-    spread = functools.partial(_spread, mesh)
+    spread, columns = functools.partial(_spread, mesh), frames.columns_of(problem)
     if isinstance(problem, LinearModel) and isinstance(problem.X, Sparse):
-        return tree.replace(problem, X=problem.X.with_entries(spread))  # type: ignore[return-value]
+        sharded = tree.replace(problem, X=problem.X.with_entries(spread))
+        return frames.with_columns(sharded, columns)  # type: ignore[return-value]
 
     names = ("X", "y", "offset") if isinstance(problem, LinearModel) else ("data",)
     rows = {name: getattr(problem, name) for name in (*names, "weights")}
@@ -44,7 +45,7 @@ def shard_rows(problem: P, devices: Sequence[jax.Device] | Mesh | None = None) -
         dtype = checks.float_dtype(getattr(like, "dtype", np.float64))
         weights = np.ones(n) if problem.weights is None else np.asarray(problem.weights)
         rows["weights"] = (weights * (padded / n)).astype(dtype)
-    return tree.replace(problem, **jax.tree.map(spread, rows))  # type: ignore[type-var]
+    return frames.with_columns(tree.replace(problem, **jax.tree.map(spread, rows)), columns)  # type: ignore[type-var]
 
 
 def _spread(mesh: Mesh, rows: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvr import checks, devices, tree
+from jaxvr import checks, devices, frames, tree
 from jaxvr.driver import implicit, loop, resuming
 from jaxvr.driver.chunks import advance_in_chunks, first_chunk
 from jaxvr.driver.result import Result, State
@@ -72,7 +72,7 @@ def solve(
     inputs = (init, as_key(key), state)
     run = None if checks.is_traced((plan, inputs)) else loop.start(plan, *inputs)
     if run is None or checks.is_traced(run):
-        return solve_traced(plan, *inputs)
+        return frames.name_result(solve_traced(plan, *inputs), problem)
     if state is not None and int(run.result.code) == Status.diverged and plan.max_epochs:
         raise ValueError(resuming.OTHER_OBJECTIVE)
 
@@ -81,7 +81,7 @@ def solve(
     result = advance_in_chunks(advance, run, plan.max_epochs, first, progress).result
     if result.status != Status.converged and (plan.tol != 0 or result.status == Status.diverged):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
-    return result
+    return frames.name_result(result, problem)
 
 
 def solve_traced(plan: loop.Plan, init: PyTree, key: Any, state: State | None) -> Result:

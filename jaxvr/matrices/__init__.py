@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvr import checks
+from jaxvr import checks, frames
 from jaxvr.matrices.dense import Dense, as_dense
 from jaxvr.matrices.sparse import Sparse, as_sparse, is_sparse
 
@@ -13,6 +13,8 @@ Matrix = Dense | Sparse
 
 def as_input(X: Any) -> Any:
     """X as something with a shape and a real dtype, not yet copied."""
+    if frames.is_frame(X):
+        X = frames.as_matrix("X", X)
     if not is_sparse(X):
         return checks.as_array("X", X)
     checks.as_array("X", np.empty(0, X.dtype))

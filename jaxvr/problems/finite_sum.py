@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxvr import checks, estimator, hardware, tree
+from jaxvr import checks, estimator, frames, hardware, narrowing, tree
 from jaxvr.matrices.dense import to_device
 from jaxvr.problems import closures
 from jaxvr.problems.autodiff_hessian import AutodiffHessian
@@ -54,7 +54,11 @@ def finite_sum(
         raise TypeError(f"loss must be a function of (params, example), not {type(loss).__name__}")
     paths, structure = jax.tree.flatten_with_path(data, is_leaf=checks.is_list_of_numbers)
     names = [f"data{jax.tree_util.keystr(path)}" for path, _ in paths]
-    arrays = [checks.as_array(name, leaf) for name, (_, leaf) in zip(names, paths, strict=True)]
+    given = [leaf for _, leaf in paths]
+    for name, leaf in zip(names, given, strict=True):
+        if frames.is_frame(leaf):
+            frames.require_numbers(name, leaf)
+    arrays = list(map(checks.as_array, names, given))
     shapes = {name: array.shape for name, array in zip(names, arrays, strict=True)}
     if len(lengths := {shape[:1] for shape in shapes.values()}) != 1 or lengths & {(), (0,)}:
         raise ValueError(
@@ -63,8 +67,10 @@ def finite_sum(
 
     weights = checks.as_weights(weights, len(arrays[0]), checks.float_dtype(np.float64))
     leaves = []
-    for name, array in zip(names, arrays, strict=True):
-        leaf, finite = to_device(name, array, jax.dtypes.canonicalize_dtype(array.dtype))
+    for name, source, array in zip(names, given, arrays, strict=True):
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        frames.require_preserved(name, source, array, dtype, weights, narrowing.VALUE_SHARE)
+        leaf, finite = to_device(name, array, dtype)
         sound = checks.require_finite_rows(name, finite, weights)
         if checks.is_traced(sound):
             weights = jnp.where(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxvr import checks, lanes, tree
+from jaxvr import checks, frames, lanes, tree
 from jaxvr.hardware import in_even_shares
 from jaxvr.matrices import Dense, Matrix
 from jaxvr.penalties import GroupLasso
@@ -63,7 +63,11 @@ class LinearModel(Problem):
     @property
     def shift_invariant(self) -> bool:
         """Whether the solution's coefficients add up to 0 over the classes."""
-        return bool(self.outputs) and self.is_smooth and jnp.ndim(self.regulariser.l2) < 2
+        return (
+            bool(self.outputs)
+            and self.is_smooth
+            and jnp.shape(self.regulariser.l2)[1:] != self.outputs
+        )
 
     @property
     def has_uniform_l2(self) -> bool:
@@ -82,6 +86,8 @@ class LinearModel(Problem):
         ] * self.fit_intercept
 
     def as_params(self, params: Any, name: str) -> LinearParams:
+        if isinstance(params, LinearParams):
+            params = params.in_order_of("the problem", frames.columns_of(self))
         coef, intercept = params if isinstance(params, LinearParams) else (params, 0.0)
         coef, intercept = checks.as_array(name, coef), checks.as_array(name, intercept)
         if coef.shape != (shape := (self.X.shape[1], *self.outputs)):

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvr import checks, matrices
+from jaxvr import checks, frames, matrices, narrowing
 from jaxvr.checks import Array
+from jaxvr.penalties import Box
 from jaxvr.problems import losses
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.regulariser import Regulariser, as_regulariser
@@ -37,7 +38,7 @@ def least_squares(
       X: the features, of shape (n, d): an array, a data frame, any scipy sparse matrix, or
         JAX's BCOO or BCSR. They are never modified.
       y: the targets, of shape (n,).
-      l2: the strength of the penalty (l2/2)‖w‖²: a number, or one for each coefficient.
+      l2: the strength of the penalty (l2/2)‖w‖²: a number, or one for each feature.
       l1: the strength of the penalty l1‖w‖₁, likewise.
       penalty: any further penalty or constraint on w; see `jaxvr.penalties`.
       weights: one non-negative number for each row. Only their ratios matter, and rows of
@@ -105,7 +106,8 @@ def multinomial(
     """Softmax regression, with the loss log Σₖ exp(zₖ) − z_y and `coef` of shape (d, classes).
 
     The labels are 0, 1, …, `classes` − 1; by default the largest sets `classes`. An `offset` has
-    shape (n, classes). The other arguments are as in `least_squares`.
+    shape (n, classes). A strength or a bound of shape (d,) is one for each feature, and one of
+    shape (d, classes) one for each coefficient. The other arguments are as in `least_squares`.
     """
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
@@ -113,10 +115,15 @@ def multinomial(
         if count is None and checks.is_traced(y):
             raise TypeError("classes must be given when y is traced, since it sets the shapes")
         count = count or max(2, int((y if checks.is_traced(counts) else y[counts]).max()) + 1)
-        valid = ((y >= 0) & (y < count) & (y % 1 == 0)) | ~counts
+        checks.require_memory(
+            f"y with {len(y):,} rows and {count:,} classes",
+            40 * len(y) * count,
+            ". Number the classes from 0, as np.unique(y, return_inverse=True)[1] does.",
+        )
+        labels = y if checks.is_traced(y) else y.astype(float)  # float32 would round `count`
+        valid = ((labels >= 0) & (labels < count) & (labels % 1 == 0)) | ~counts
         y = checks.require_rows("y", y, valid, f"hold whole numbers from 0 to {count - 1}")
         _require_two_classes(y, counts, intercept)
-        checks.require_memory(f"y with {len(y):,} rows and {count:,} classes", 40 * len(y) * count)
         return losses.Multinomial(count), y
 
     return _build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
@@ -197,7 +204,7 @@ def _build(
     intercept: bool,
     wide_targets: bool = False,
 ) -> LinearModel:
-    X = matrices.as_input(X)
+    given, X = X, matrices.as_input(X)
     if len(X.shape) != 2:
         raise ValueError(
             f"X must have shape (n, d), not {X.shape}; one feature is X.reshape(-1, 1)"
@@ -218,18 +225,21 @@ def _build(
         offset = _clean("offset", _as_offset(offset, (n, *outputs)), weights, dtype)
     regulariser = _fitted_to(regulariser, (d, *outputs), dtype)
 
+    frames.require_preserved("X", given, X, dtype, weights, narrowing.FEATURE_SHARE)
     matrix, finite = matrices.as_matrix(X, weights)
     sound = checks.require_finite_rows("X", finite, weights)
     y = checks.namespace(y, sound).where(sound, y, np.nan).astype(dtype)
     y, weights, offset, regulariser = jax.device_put((y, weights, offset, regulariser))
     narrowed = X.dtype == np.float64 and dtype == np.float32
-    return LinearModel(
+    problem = LinearModel(
         matrix, y, weights, offset, regulariser, loss, outputs, bool(intercept), narrowed
     )
+    return frames.with_columns(problem, frames.labels(given))
 
 
 def _clean(name: str, rows: Array, weights: Array | None, dtype: np.dtype) -> Array:
     """The array in `dtype`, with 0 for whatever is not finite in a row of weight 0."""
+    narrowing.require_preserved(name, rows, dtype, weights)
     xp = checks.namespace(rows, weights)
     with np.errstate(over="ignore"):
         rows = xp.asarray(rows).astype(dtype)
@@ -250,14 +260,32 @@ def _as_offset(offset: Any, shape: tuple[int, ...]) -> Array:
     return offset
 
 
+def per_coefficient(name: str, x: Any, shape: tuple[int, ...]) -> Array:
+    """A strength or a bound, shaped to broadcast against coefficients of this shape.
+
+    A vector is always one for each feature, even if there are as many classes.
+    """
+    array = checks.as_array(name, getattr(x, "coef", x))
+    if array.shape == shape[:1]:
+        return array.reshape(shape[:1] + (1,) * len(shape[1:]))
+    if array.shape not in ((), shape) and not (
+        array.ndim == len(shape) == 2 and array.shape in ((shape[0], 1), (1, shape[1]))
+    ):
+        each = f", or {shape}, one for each coefficient" * (len(shape) > 1)
+        raise ValueError(
+            f"{name} must be a number or have shape {shape[:1]}, one for each feature{each}; "
+            f"but {name} has shape {array.shape}"
+        )
+    return array
+
+
 def _fitted_to(regulariser: Regulariser, shape: tuple[int, ...], dtype: np.dtype) -> Regulariser:
     def fitted(name: str, strength: Any) -> Array:
-        strength = checks.as_array(name, getattr(strength, "coef", strength)).astype(dtype)
-        if strength.shape not in ((), shape[:1], shape):
-            raise ValueError(f"{name} must be a number or have shape {shape}, not {strength.shape}")
-        return strength
+        return per_coefficient(name, strength, shape).astype(dtype)
 
-    if (penalty := regulariser.penalty) is not None:  # so that a misfit is found here
+    if isinstance(penalty := regulariser.penalty, Box):
+        penalty = Box(*(per_coefficient(b, getattr(penalty, b), shape) for b in ("lower", "upper")))
+    elif penalty is not None:  # so that a misfit is found here
         jax.eval_shape(
             lambda w: penalty.value(penalty.prox(w, 1.0)), jax.ShapeDtypeStruct(shape, dtype)
         )

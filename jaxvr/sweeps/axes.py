@@ -9,7 +9,9 @@ from jax import Array
 
 from jaxvr import checks, tree
 from jaxvr.driver.loop import Plan
+from jaxvr.penalties import Box
 from jaxvr.problems.linear import LinearModel
+from jaxvr.problems.models import per_coefficient
 from jaxvr.problems.regulariser import as_regulariser
 from jaxvr.sweeps import rows
 from jaxvr.tree import PyTree
@@ -55,7 +57,12 @@ def as_axes(plan: Plan, given: dict[str, Any]) -> dict[str, Axis]:
         if name == "y":
             assert isinstance(problem, LinearModel)
             return Axis(np.arange(len(values)), rows.as_targets(problem, values))
-        table = _stack(name, [_as_value(plan, name, value) for value in values])
+        values = [_as_value(plan, name, value) for value in values]
+        bound = name in ("lower", "upper") and isinstance(problem.regulariser.penalty, Box)
+        if isinstance(problem, LinearModel) and (bound or name in ("l2", "l1")):
+            shape = (problem.X.shape[1], *problem.outputs)
+            values = [per_coefficient(name, value, shape) for value in values]
+        table = _stack(name, values)
         return Axis(table if getattr(table, "ndim", 0) == 1 else np.arange(len(values)), table)
 
     return {name: as_axis(name, values) for name, values in given.items()}

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxvr import checks, tree
+from jaxvr import checks, frames, tree
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import Status
 from jaxvr.problems.base import Problem
@@ -87,9 +87,13 @@ class Sweep(Result):
     def score(self, by: Problem | Callable[[PyTree], Any]) -> Array:
         """For each lane, a problem's loss at its parameters, or any JAX function of them."""
         flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(self.shape) :]), self.params)
+        columns = frames.columns_of(self.params)
         if isinstance(by, Problem):
+            flat = flat if columns is None else flat.in_order_of("by", frames.columns_of(by))
             return _losses(by, flat).reshape(self.shape)
-        scores = lax.map(by, flat, batch_size=SCORED_AT_ONCE)
+        # Tracing drops the column names, which `predict` needs.
+        named = by if columns is None else lambda params: by(frames.with_columns(params, columns))
+        scores = lax.map(named, flat, batch_size=SCORED_AT_ONCE)
         if getattr(scores, "ndim", None) != 1:
             raise ValueError("a score must be one number for each set of parameters")
         return scores.reshape(self.shape)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxvr import checks, tree
+from jaxvr import checks, frames, tree
 from jaxvr.devices import as_mesh, is_spread
 from jaxvr.driver import loop, resuming
 from jaxvr.driver.result import Result, State
@@ -114,7 +114,7 @@ def sweep(
     results = _as_sweep(result, job, grid, checked)
     if not traced:
         _warn(results)
-    return results
+    return frames.name_result(results, problem)
 
 
 @jax.jit

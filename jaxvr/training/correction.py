@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvr import estimator, tree
-from jaxvr.training.leaves import conform, is_traced
+from jaxvr.checks import is_traced
+from jaxvr.training.leaves import conform
 from jaxvr.tree import PyTree, Scalar
 
 

@@ -10,10 +10,6 @@ import numpy as np
 from jaxvr.tree import PyTree
 
 
-def is_traced(x: object) -> bool:
-    return isinstance(x, jax.core.Tracer)
-
-
 def trainable(params: PyTree) -> PyTree:
     """`params` with None in place of each leaf that is not trained.
 

@@ -1,4 +1,4 @@
-"""Check where `scale_by_svrg` stands in an optimiser, from the shape of the optimiser's state.
+"""Check where `scale_by_svrg` and `proximal` stand in an optimiser, from its state's shape.
 
 A transformation cannot see what ran before it, and clipping leaves no array in the state. But
 `chain` keeps one slot for each link, even an empty one, and each wrapper nests its inner state in a
@@ -11,8 +11,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from jaxvr.training.proximal import ProximalState
 from jaxvr.training.state import ScaleBySvrgState
 from jaxvr.tree import PyTree
 
@@ -35,11 +37,21 @@ INSIDE_A_MASK = (
     "parameters that grad_fn needs. Put it first and mask after it: "
     "optax.chain(jaxvr.scale_by_svrg(), optax.masked(optimiser, mask))."
 )
+PROXIMAL_NOT_LAST = (
+    "proximal must come last in its chain, since it acts on the finished step. Write "
+    "optax.chain(jaxvr.scale_by_svrg(), optax.sgd(rate), jaxvr.proximal(rate, ...))."
+)
+PROXIMAL_AFTER_MEMORY = (
+    "proximal must follow plain optax.sgd. Momentum, Adam or MultiSteps before it rescales the "
+    "gradient's step but not the penalty's, which solves for another strength. Drop the momentum, "
+    "and to accumulate write optax.chain(jaxvr.scale_by_svrg(), "
+    "optax.MultiSteps(optax.chain(optax.sgd(rate), jaxvr.proximal(rate, ...)), k))."
+)
 
 
 def check_placement(opt_state: optax.OptState) -> None:
     """Raise unless there is one `scale_by_svrg`, and it receives each batch's own gradient."""
-    routes = list(_routes(opt_state))
+    routes = list(_routes(opt_state, ScaleBySvrgState))
     if not routes:
         raise ValueError(
             "opt_state holds no state of scale_by_svrg. Build the optimiser as "
@@ -58,6 +70,29 @@ def check_placement(opt_state: optax.OptState) -> None:
         )
     if any(type(node) in _CHAINS and position > 0 for node, position in containers):
         raise ValueError(AFTER_A_LINK)
+    for route in _routes(opt_state, ProximalState):
+        _check_proximal(route)
+
+
+def _check_proximal(route: Route) -> None:
+    for node, position in route:
+        if type(node) in _CHAINS:
+            links = _children(node)
+            if position < len(links) - 1:
+                raise ValueError(PROXIMAL_NOT_LAST)
+            if any(map(_has_memory, links[:position])):
+                raise ValueError(PROXIMAL_AFTER_MEMORY)
+
+
+def _has_memory(state: PyTree) -> bool:
+    """Whether a link keeps any floats but a snapshot and its settings. Plain SGD only counts."""
+    if isinstance(state, ScaleBySvrgState):
+        return False
+    if hasattr(state, "hyperparams"):
+        return _has_memory(state.inner_state)
+    if jax.tree_util.all_leaves([state]):
+        return jnp.issubdtype(jnp.result_type(state), jnp.inexact)
+    return any(map(_has_memory, _children(state)))
 
 
 def check_unmasked(grads: PyTree) -> None:
@@ -70,11 +105,15 @@ def check_unmasked(grads: PyTree) -> None:
         raise ValueError(INSIDE_A_MASK)
 
 
-def _routes(node: PyTree, route: Route = ()) -> Iterator[Route]:
-    if isinstance(node, ScaleBySvrgState):
+def _routes(node: PyTree, kind: type, route: Route = ()) -> Iterator[Route]:
+    if isinstance(node, kind):
         yield route
         return
-    # Stopping one level down keeps the children that have no arrays, which flattening would drop.
-    for position, child in enumerate(jax.tree.leaves(node, is_leaf=lambda x: x is not node)):
+    for position, child in enumerate(_children(node)):
         if child is not node:
-            yield from _routes(child, (*route, (node, position)))
+            yield from _routes(child, kind, (*route, (node, position)))
+
+
+def _children(node: PyTree) -> list:
+    # Stopping one level down keeps the children that have no arrays, which flattening would drop.
+    return jax.tree.leaves(node, is_leaf=lambda x: x is not node)

@@ -21,7 +21,9 @@ def proximal(
     """Turn the update u into prox(w + u) − w, which leaves exact zeros.
 
     After `scale_by_svrg` and `optax.sgd` this is Prox-SVRG (Xiao and Zhang, 2014). It must stand
-    last in the chain. An l2 term belongs in the loss.
+    last in the chain, after plain `optax.sgd`: momentum, Adam or `MultiSteps` before it would
+    change the penalty's strength, and `refresh` refuses them. To accumulate, put both links
+    inside `MultiSteps`. An l2 term belongs in the loss.
 
     Args:
       learning_rate: that of the `optax.sgd` before it, a number or a schedule.

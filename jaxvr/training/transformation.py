@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvr import tree
+from jaxvr import checks, tree
 from jaxvr.training import leaves
 from jaxvr.training.correction import check_coefficient, correct
 from jaxvr.training.placement import check_placement, check_unmasked
@@ -95,7 +95,7 @@ def scale_by_svrg(
 
 
 def _require_snapshot(estimate: PyTree, has_snapshot: jax.Array, coefficient: Scalar) -> PyTree:
-    if leaves.is_traced(has_snapshot) or leaves.is_traced(coefficient):
+    if checks.is_traced(has_snapshot) or checks.is_traced(coefficient):
         valid = has_snapshot | (coefficient == 0)
         return jax.tree.map(lambda g: jnp.where(valid, g, jnp.nan), estimate)
     if not has_snapshot and float(coefficient) != 0:
@@ -118,7 +118,8 @@ def refresh(opt_state: optax.OptState, params: PyTree, full_grad: PyTree) -> opt
         full_grad: the gradient of the mean loss over all the data, as from `full_gradient`.
 
     Raises:
-        ValueError: if `scale_by_svrg` comes after another link, or inside `MultiSteps` or a mask.
+        ValueError: if `scale_by_svrg` comes after another link, or inside `MultiSteps` or a mask,
+            or if `proximal` is not last or follows more than plain `optax.sgd`.
 
     >>> import jax.numpy as jnp, jaxvr, optax
     >>> w = jnp.ones(2)

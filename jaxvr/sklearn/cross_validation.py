@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import numpy as np
 import sklearn
-from sklearn.metrics import get_scorer, log_loss, make_scorer
 from sklearn.model_selection import check_cv
 
 import jaxvr
@@ -15,19 +14,25 @@ from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.regulariser import as_regulariser
 from jaxvr.sklearn.base import as_number, elastic_net, fitting
 from jaxvr.sklearn.classification import LinearClassifier, LogisticRegression, inverse
+from jaxvr.sklearn.scoring import as_scorer, names_classes, with_defaults
 
 _FOLD_TOL = 1e-12  # the relative gap of a fit that is only there to be scored
+# From 1.10 scikit-learn counts `class_weight` in the scores, and its default grid is of alphas.
+_AS_IN_1_10 = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10)
 
 
 class LogisticRegressionCV(LinearClassifier):
     """`LogisticRegression` at the best C and l1_ratio of a grid. The folds share one copy of X.
 
     Args:
-      Cs: the values of C, or how many to spread evenly in the logarithm from 1e-4 to 1e4.
+      Cs: the values of C, or how many to spread evenly in the logarithm from 1e-4 to 1e4; 10
+        if None.
       alphas: the values of 1/C, as scikit-learn has them from 1.10. Give one or the other.
       l1_ratios: the shares of l1 to try.
+      penalty: "l2" or "l1", in place of `l1_ratios`.
       cv: a number of stratified folds (5 if None), a splitter, or (train, test) pairs.
-      scoring: a scorer or its name, such as "neg_log_loss"; accuracy if None.
+      scoring: a scorer or its name, such as "neg_log_loss"; accuracy if None. Of two classes
+        the last is the positive one.
       refit: whether to fit all rows at the best point, or else average each fold's best fit.
       class_weight: a dict from class to weight, or "balanced".
       use_legacy_attributes: must be False: the attributes have scikit-learn's newer shapes.
@@ -48,9 +53,10 @@ class LogisticRegressionCV(LinearClassifier):
     def __init__(
         self,
         *,
-        Cs: Any = 10,
+        Cs: Any = None,
         alphas: Any = None,
         l1_ratios: Any = (0.0,),
+        penalty: str = "elasticnet",
         cv: Any = None,
         scoring: Any = None,
         refit: bool = True,
@@ -67,6 +73,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.Cs = Cs
         self.alphas = alphas
         self.l1_ratios = l1_ratios
+        self.penalty = penalty
         self.cv = cv
         self.scoring = scoring
         self.refit = refit
@@ -87,7 +94,9 @@ class LogisticRegressionCV(LinearClassifier):
         self._lay_out_grid()
         X, y, row_weights = self._validate(X, y, sample_weight)
         labels, weights = self._encode(y, row_weights)
-        scorer = self._scorer()
+        scorer, classes = self._fold_scorer()
+        by_class = _AS_IN_1_10 and self.class_weight is not None
+        score_weights = weights if by_class else None if sample_weight is None else row_weights
         folds = list(check_cv(self.cv, y, classifier=True).split(X, y))
         for k, (train, _) in enumerate(folds):
             self._require_two_classes(
@@ -100,9 +109,9 @@ class LogisticRegressionCV(LinearClassifier):
             coefs, intercepts, self.n_iter_ = (np.stack(a, 1) for a in zip(*paths, strict=True))
             self.scores_ = np.empty(self.n_iter_.shape)
             for k, (_, test) in enumerate(folds):
-                given = {} if sample_weight is None else {"sample_weight": row_weights[test]}
+                given = {} if score_weights is None else {"sample_weight": score_weights[test]}
                 self.scores_[k] = self._scores(
-                    scorer, coefs[k], intercepts[k], X[test], y[test], given
+                    scorer, classes, coefs[k], intercepts[k], X[test], classes[labels[test]], given
                 )
 
             # Ties go to the earlier C, and then to the earlier l1_ratio.
@@ -111,7 +120,7 @@ class LogisticRegressionCV(LinearClassifier):
             c, r = np.unravel_index(
                 scores.reshape(len(scores), -1).argmax(axis=1), scores.shape[1:]
             )
-            self.C_, self.alpha_ = float(self.Cs_[c].mean()), float(self.alphas_[c].mean())
+            self.C_, self.alpha_ = self._mean_strength(c)
             self.l1_ratio_ = float(self.l1_ratios_[r].mean())
             if self.refit:
                 best = _penalised(problem, self.alpha_ / weights.sum(), self.l1_ratio_)
@@ -127,28 +136,46 @@ class LogisticRegressionCV(LinearClassifier):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The score that `scoring` names."""
         given = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return self._scorer()(self, X, y, **given)
+        scorer = as_scorer(self.scoring)
+        if len(self.classes_) == 2 and 1 not in self.classes_.tolist():  # the metrics' default
+            scorer = with_defaults(scorer, pos_label=self.classes_[1])
+        if getattr(scorer, "_response_method", "predict") != "predict":
+            scorer = with_defaults(scorer, labels=self.classes_)
+        return scorer(self, X, y, **given)
 
     def _lay_out_grid(self) -> None:
-        if self.alphas is not None and not np.array_equal(self.Cs, 10):
+        checks.require_choice("penalty", self.penalty, ("elasticnet", "l2", "l1"))
+        Cs: Any = 10 if self.Cs is None else self.Cs
+        if self.alphas is not None and not np.array_equal(Cs, 10):
             raise ValueError(f"give Cs or alphas = 1/Cs, not both: got {self.Cs} and {self.alphas}")
-        name, grid = ("Cs", self.Cs) if self.alphas is None else ("alphas", self.alphas)
+        name, grid = ("Cs", Cs) if self.alphas is None else ("alphas", self.alphas)
         if isinstance(grid, numbers.Integral):
             name, grid = "Cs", np.logspace(-4, 4, checks.as_count(name, grid))
         ratios = (0.0,) if self.l1_ratios is None else self.l1_ratios
+        ratios = {"l2": (0.0,), "l1": (1.0,)}.get(self.penalty, ratios)
         for what, values in ((name, grid), ("l1_ratios", ratios)):
-            if np.ndim(values) != 1 or not len(values):
+            if np.ndim(values) != 1 or not np.size(values):
                 raise ValueError(f"{what} must be a list of one or more numbers, not {values!r}")
         self.alphas_ = inverse(name, grid) if name == "Cs" else checks.as_strength(name, grid)
         with np.errstate(divide="ignore"):
             self.Cs_ = np.array(grid, float) if name == "Cs" else 1 / self.alphas_
         self.l1_ratios_ = np.array([as_number("each of l1_ratios", r, most=1) for r in ratios])
 
-    def _scorer(self) -> Any:
-        if self.scoring == "neg_log_loss":  # it must be told of classes that a fold lacks
-            options = {"response_method": "predict_proba", "labels": self.classes_}
-            return make_scorer(log_loss, greater_is_better=False, **options)
-        return get_scorer("accuracy" if self.scoring is None else self.scoring)
+    def _fold_scorer(self) -> tuple[Any, np.ndarray]:
+        """The scorer, and the labels by which it knows the classes: as in scikit-learn, 0, 1, …."""
+        scorer = as_scorer(self.scoring)
+        classes = self.classes_ if names_classes(scorer) else np.arange(len(self.classes_))
+        positive = {"pos_label": classes[1]} if len(classes) == 2 else {}
+        return with_defaults(scorer, labels=classes, **positive), classes
+
+    def _mean_strength(self, places: np.ndarray) -> tuple[float, float]:
+        """C and alpha = 1/C, averaged over these places in whichever the grid was given in."""
+        in_alphas = self.alphas is not None or (self.Cs is None and _AS_IN_1_10)
+        mean = (self.alphas_ if in_alphas else self.Cs_)[places].mean()
+        if len(set(places)) == 1:  # exactly the grid's values
+            return float(self.Cs_[places[0]]), float(self.alphas_[places[0]])
+        with np.errstate(divide="ignore"):
+            return (float(1 / mean), float(mean)) if in_alphas else (float(mean), float(1 / mean))
 
     def _path(self, problem: LinearModel, folds: list, unit: float, l1_ratio: float) -> tuple:
         """What `_solve` returns, for each fold and each C."""
@@ -165,13 +192,20 @@ class LogisticRegressionCV(LinearClassifier):
         return self._unpack(problem, results)
 
     def _scores(
-        self, scorer: Any, coefs: np.ndarray, intercepts: np.ndarray, X: Any, y: Any, given: dict
+        self,
+        scorer: Any,
+        classes: np.ndarray,
+        coefs: np.ndarray,
+        intercepts: np.ndarray,
+        X: Any,
+        y: Any,
+        given: dict,
     ) -> np.ndarray:
         """One fold's score at each point of the grid."""
         scores = np.empty((len(self.l1_ratios_), len(self.Cs_)))
         for r, c in np.ndindex(scores.shape):
             model = LogisticRegression(C=float(self.Cs_[c]), l1_ratio=float(self.l1_ratios_[r]))
-            model.classes_, model.n_features_in_ = self.classes_, self.n_features_in_
+            model.classes_, model.n_features_in_ = classes, self.n_features_in_
             model._keep(coefs[r, c], intercepts[r, c], X.dtype)
             with sklearn.config_context(assume_finite=True):
                 scores[r, c] = scorer(model, X, y, **given)

@@ -1,5 +1,6 @@
 """What a sweep returns: a `Result` whose fields have named axes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ from jaxvr import checks, frames, tree
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import Status
 from jaxvr.problems.base import Problem
+from jaxvr.sweeps.selection import choose
 from jaxvr.tree import PyTree, pytree, static
 
 REPLICATES = ("y", "weights", "folds", "seeds")  # axes that nobody tunes
+FOLDS: tuple[str, ...] = ("folds", "weights")  # a standard error is over the first one present
+STRENGTHS = ("l2", "l1", "scale", "strength")
 SCORED_AT_ONCE = 32
 
 
@@ -59,18 +63,21 @@ class Sweep(Result):
         if any(part is None or isinstance(part, str) or np.ndim(part) > 1 for part in parts):
             raise IndexError("index each axis by position, or use .sel(name=value)")
         parts += [slice(None)] * (len(self.names) - len(parts))
-        traced = checks.is_traced((self, parts))
-
-        def take(leaf: Any) -> Any:
-            taken = (
-                jax.numpy.asarray(leaf) if traced else np.asarray(leaf)
-            )  # numpy compiles nothing
-            for axis, part in reversed(list(enumerate(parts))):
-                taken = taken[(slice(None),) * axis + (part,)]
-            return jax.device_put(taken) if isinstance(leaf, jax.Array) else taken
-
+        steps = [(slice(None),) * axis + (part,) for axis, part in enumerate(parts)]
         kept = [isinstance(part, slice) or np.ndim(part) == 1 for part in parts]
         names = tuple(name for name, keep in zip(self.names, kept, strict=True) if keep)
+        return self._take(steps[::-1], names)
+
+    def _take(self, indices: list[tuple], names: tuple[str, ...]) -> "Sweep":
+        """Every field indexed by each of `indices` in turn, which leaves the axes `names`."""
+        traced = checks.is_traced((self, indices))
+
+        def take(leaf: Any) -> Any:
+            taken = (jax.numpy if traced else np).asarray(leaf)  # numpy compiles nothing
+            for index in indices:
+                taken = taken[index]
+            return jax.device_put(taken) if isinstance(leaf, jax.Array) else taken
+
         return tree.replace(jax.tree.map(take, self), names=names)
 
     def sel(self, **values: float) -> "Sweep":
@@ -99,7 +106,13 @@ class Sweep(Result):
         return scores.reshape(self.shape)
 
     def best(
-        self, by: Any = None, over: str | Sequence[str] | None = None, maximise: bool = False
+        self,
+        by: Any = None,
+        over: str | Sequence[str] | None = None,
+        maximise: bool = False,
+        *,
+        per: str | Sequence[str] = (),
+        rule: str = "min",
     ) -> "Sweep":
         """The lanes of the best setting; their `point` says which. None of them has diverged.
 
@@ -110,12 +123,65 @@ class Sweep(Result):
           over: the axes to average over, which the result keeps. By default those of `y`,
             `weights`, `folds` and `seeds`. With `over=()` the result is always a single run.
           maximise: whether higher is better.
+          per: axes whose every value gets a setting of its own, such as "y". The result keeps them.
+          rule: "min" for the best score, or "one_se" for the strongest penalty whose score is
+            within one standard error of that, over the folds.
         """
+        checks.require_choice("rule", rule, ("min", "one_se"))
+        per, over = self._kept_axes(per, over)
+        tuned = [name for name in self.names if name not in (*per, *over)]
+        folds = [name for name in FOLDS if name in over][:1]
+        strengths = self._strengths(tuned, folds) if rule == "one_se" else None
+
+        order = [*per, *tuned, *folds, *(name for name in over if name not in folds)]
+        losses = self._scores(by).transpose([self.names.index(name) for name in order])
+        groups, settings = self._sizes(per), self._sizes(tuned)
+        losses = losses.reshape(*groups, math.prod(settings), math.prod(self._sizes(folds)), -1)
+        losses = (-losses if maximise else losses).mean(axis=-1)
+        chosen = np.array([choose(losses[at], strengths) for at in np.ndindex(groups)])
+
+        kept = tuple(name for name in self.names if name not in tuned)
+        index: dict[str, Any] = dict(zip(kept, np.indices(self._sizes(kept)), strict=True))
+        chosen = chosen.reshape(groups)[tuple(index[name] for name in per)]
+        index |= zip(tuned, np.unravel_index(chosen, settings) if tuned else (), strict=True)
+        return self._take([tuple(index[name] for name in self.names)], kept)
+
+    def _kept_axes(self, per: Any, over: Any) -> tuple[list[str], list[str]]:
+        """The checked `per` and `over` of `best`, as lists."""
+        per = [per] if isinstance(per, str) else list(per)
+        single_run = over is not None and not len(over) and not per
         if over is None:
-            over = [name for name in self.names if name in REPLICATES]
-            over = over if len(over) < len(self.names) else []
+            over = [name for name in self.names if name in REPLICATES and name not in per]
+            over = over if len(over) + len(per) < len(self.names) else []
         over = [over] if isinstance(over, str) else list(over)
-        self._require_axes(over)
+        self._require_axes([*per, *over])
+        if len({*per, *over}) < len(per) + len(over):
+            raise ValueError(f"per and over must name different axes, not {per} and {over}")
+        if "y" in self.names and "y" not in (*per, *over) and not single_run:
+            raise ValueError(
+                'best would pick one output of the axis y. Give per="y" for a setting for each '
+                'output, or put "y" in over for one setting that suits them all.'
+            )
+        return per, over
+
+    def _strengths(self, tuned: list[str], folds: list[str]) -> list[np.ndarray]:
+        """Each setting's value on each axis of penalties."""
+        if math.prod(self._sizes(folds)) < 2:
+            raise ValueError('rule="one_se" needs two or more folds to average over')
+        grids = np.meshgrid(*(np.asarray(self.axes[name]) for name in tuned), indexing="ij")
+        strengths = [g.ravel() for name, g in zip(tuned, grids, strict=True) if name in STRENGTHS]
+        # The labels of values that are not single numbers are their positions, in integers.
+        if not strengths or any(values.dtype.kind != "f" for values in strengths):
+            raise ValueError(
+                f'rule="one_se" needs an axis of single numbers among {", ".join(STRENGTHS)}'
+            )
+        return strengths
+
+    def _sizes(self, names: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self.shape[self.names.index(name)] for name in names)
+
+    def _scores(self, by: Any) -> np.ndarray:
+        """What `best` compares, with NaN for the lanes that diverged."""
         if by is None:
             validated = self.validation_loss is not None and not np.any(
                 np.isnan(np.asarray(self.validation_loss))
@@ -127,13 +193,7 @@ class Sweep(Result):
         )
         if scores.shape != self.shape:
             raise ValueError(f"by must have the sweep's shape {self.shape}, not {scores.shape}")
-
-        scores = np.where(np.asarray(self.code) == Status.diverged, np.nan, scores)
-        means = scores.mean(axis=tuple(self.names.index(name) for name in over))
-        if np.isnan(means).all():
-            raise ValueError("no setting is best: each has a lane that diverged or has no score")
-        place = iter(np.unravel_index(np.nanargmin(-means if maximise else means), means.shape))
-        return self[tuple(slice(None) if name in over else next(place) for name in self.names)]
+        return np.where(np.asarray(self.code) == Status.diverged, np.nan, scores)
 
     def to_pandas(self) -> Any:
         """A data frame with a row for each lane: its place on the axes, and how it ended."""
@@ -151,7 +211,10 @@ class Sweep(Result):
         if checks.is_traced(self) or not hasattr(self.code, "ndim"):
             return "Sweep(<traced>)"
         fixed = [name for name in self.point if name not in self.names]
-        parts = [f"{name}={np.ravel(self.point[name])[0]:.3g}" for name in fixed if self.code.size]
+        values = {name: np.unique(np.asarray(self.point[name])) for name in fixed if self.code.size}
+        parts = [
+            f"{k}={v[0]:.3g}" if len(v) == 1 else f"{k} in {_show(v)}" for k, v in values.items()
+        ]
         if self.names and self.code.size and len(self.names) == len(self.shape):
             parts.append(" × ".join(f"{name} {_show(x)}" for name, x in self.axes.items()))
         outcome = super().__repr__().removeprefix("Result(").split(": ")[-1]

@@ -58,11 +58,11 @@ def as_axes(plan: Plan, given: dict[str, Any]) -> dict[str, Axis]:
             assert isinstance(problem, LinearModel)
             return Axis(np.arange(len(values)), rows.as_targets(problem, values))
         values = [_as_value(plan, name, value) for value in values]
+        table = _stack(name, values)
         bound = name in ("lower", "upper") and isinstance(problem.regulariser.penalty, Box)
         if isinstance(problem, LinearModel) and (bound or name in ("l2", "l1")):
             shape = (problem.X.shape[1], *problem.outputs)
-            values = [per_coefficient(name, value, shape) for value in values]
-        table = _stack(name, values)
+            table = _stack(name, [per_coefficient(name, value, shape) for value in values])
         return Axis(table if getattr(table, "ndim", 0) == 1 else np.arange(len(values)), table)
 
     return {name: as_axis(name, values) for name, values in given.items()}

@@ -6,6 +6,7 @@ from types import ModuleType
 from jaxvr import penalties, schedules, theory
 from jaxvr.devices import shard_rows
 from jaxvr.driver.result import History, Result, State
+from jaxvr.driver.saving import load_state, save_state
 from jaxvr.driver.solve import ConvergenceWarning, solve
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.free_svrg import free_svrg
@@ -17,9 +18,11 @@ from jaxvr.methods.saga import saga
 from jaxvr.methods.sarah import sarah
 from jaxvr.methods.sgd import sgd
 from jaxvr.methods.svrg import svrg
+from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.problems.base import Problem
 from jaxvr.problems.finite_sum import finite_sum
 from jaxvr.problems.linear_params import LinearParams
+from jaxvr.problems.losses import Loss
 from jaxvr.problems.models import least_squares, linear_model, logistic, multinomial, poisson
 from jaxvr.sweeps.result import Sweep
 from jaxvr.sweeps.sweep import sweep
@@ -36,6 +39,8 @@ __all__ = [
     "ConvergenceWarning",
     "History",
     "LinearParams",
+    "Loss",
+    "Preconditioner",
     "Problem",
     "Result",
     "Snapshot",
@@ -49,6 +54,7 @@ __all__ = [
     "katyusha",
     "least_squares",
     "linear_model",
+    "load_state",
     "logistic",
     "loopless_svrg",
     "multinomial",
@@ -59,6 +65,7 @@ __all__ = [
     "refresh",
     "saga",
     "sarah",
+    "save_state",
     "scale_by_svrg",
     "schedules",
     "sgd",

@@ -11,16 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxvr import hardware
-from jaxvr.tree import PyTree, widen
+from jaxvr.staging import is_traced, to_host, xp
+from jaxvr.tree import PyTree
 
 Array = Any  # numpy or JAX: input stays on the host while it is checked, so nothing compiles
-
-
-def is_traced(x: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
 def namespace(*arrays: PyTree) -> Any:
@@ -60,12 +56,11 @@ def map_arrays(function: Callable[[Any], Array], x: PyTree) -> PyTree:
 
 def spread(name: str, prefix: PyTree, params: PyTree) -> PyTree:
     """Broadcast a prefix of the parameters' pytree to their structure, and as numpy does."""
-    params = widen(params)
     if isinstance(params, list) and getattr(prefix, "shape", None) == (len(params),):
         prefix = list(prefix)  # a list of numbers was one for each part, after all
 
     def broadcast(part: Array, leaf: Array) -> Array:
-        return jnp.broadcast_to(part, leaf.shape).astype(leaf.dtype)
+        return xp.broadcast_to(xp.asarray(part, jnp.promote_types(leaf.dtype, "f4")), leaf.shape)
 
     try:
         return jax.tree.map(broadcast, jax.tree.broadcast(prefix, params), params)
@@ -76,10 +71,11 @@ def spread(name: str, prefix: PyTree, params: PyTree) -> PyTree:
         ) from None
 
 
-def to_host(x: Array) -> np.ndarray:
-    """The whole array in numpy. If other processes hold parts of it, all must call this."""
-    remote = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
-    return multihost_utils.process_allgather(x, tiled=True) if remote else np.asarray(x)
+def on_device(array: Array, dtype: Any) -> jax.Array:
+    """A JAX array of this dtype. A host array is copied and converted, which compiles nothing."""
+    if isinstance(array, jax.Array):
+        return jnp.asarray(array, dtype)
+    return jax.device_put(np.array(array, dtype))
 
 
 def as_column(name: str, x: Any, n: int) -> Array:
@@ -110,8 +106,8 @@ def require_rows(name: str, array: Array, ok: Array, rule: str) -> Array:
 
 def require_finite_rows(name: str, finite: Array, weights: Array | None) -> Array:
     """Refuse NaN and infinity in rows that count. Returns whether all is well, for traced data."""
-    xp = namespace(finite, weights)
-    ok = xp.asarray(finite) if weights is None else xp.asarray(finite) | (weights == 0)
+    finite = namespace(finite, weights).asarray(finite)
+    ok = finite if weights is None else finite | (weights == 0)
     if not is_traced(ok) and not ok.all():
         raise ValueError(
             f"{name} has NaN or infinity in row {int(np.argmin(ok))}, the first of "

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxvr import checks, frames, tree
-from jaxvr.matrices import Sparse
+from jaxvr import checks, frames, staging, tree
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
 
@@ -34,18 +33,21 @@ def shard_rows(problem: P, devices: Sequence[jax.Device] | Mesh | None = None) -
         raise TypeError(f"shard_rows takes a problem, not {type(problem).__name__}")
     mesh, n = as_mesh(jax.devices() if devices is None else devices), problem.n
     spread, columns = functools.partial(_spread, mesh), frames.columns_of(problem)
-    if isinstance(problem, LinearModel) and isinstance(problem.X, Sparse):
-        sharded = tree.replace(problem, X=problem.X.with_entries(spread))
-        return frames.with_columns(sharded, columns)  # type: ignore[return-value]
+    if isinstance(problem, LinearModel):
+        dtype, placed = problem.X.dtype, {"X": problem.X.with_entries(spread)}
+        if not problem.X.is_dense:
+            return frames.with_columns(tree.replace(problem, **placed), columns)  # type: ignore[return-value]
+        rows = {"y": problem.y, "offset": problem.offset}
+    else:
+        dtype, placed = checks.float_dtype(np.float64), {}
+        rows = {"data": problem.data}  # type: ignore[attr-defined]
 
-    names = ("X", "y", "offset") if isinstance(problem, LinearModel) else ("data",)
-    rows = {name: getattr(problem, name) for name in (*names, "weights")}
+    rows["weights"] = problem.weights
     if (padded := n + -n % mesh.size) > n:
-        like = problem.X if isinstance(problem, LinearModel) else problem.weights
-        dtype = checks.float_dtype(getattr(like, "dtype", np.float64))
-        weights = np.ones(n) if problem.weights is None else np.asarray(problem.weights)
+        weights: Any = np.ones(n) if problem.weights is None else np.asarray(problem.weights)
         rows["weights"] = (weights * (padded / n)).astype(dtype)
-    return frames.with_columns(tree.replace(problem, **jax.tree.map(spread, rows)), columns)  # type: ignore[type-var]
+    placed |= jax.tree.map(spread, rows)
+    return frames.with_columns(tree.replace(problem, **placed), columns)  # type: ignore[type-var]
 
 
 def _spread(mesh: Mesh, rows: Any) -> jax.Array:
@@ -103,4 +105,4 @@ def let_compiler_partition(x: T) -> T:
 
 def _concrete_arrays(x: Any) -> list[jax.Array]:
     leaves = jax.tree.leaves(x)
-    return [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not checks.is_traced(leaf)]
+    return [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not staging.is_traced(leaf)]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse
 
-from jaxvr import checks, narrowing
+from jaxvr import checks, narrowing, staging
 
 Columns = tuple | None
 T = TypeVar("T")
@@ -114,7 +114,7 @@ def _require_integers_preserved(name: str, frame: Any, weights: Any, share: floa
             if _is_sparse(dtype) and dtype.fill_value == 0 and column.array.density < 1:
                 continue
             counts = np.asarray(column.notna())
-            if weights is not None and not checks.is_traced(weights):
+            if weights is not None and not staging.is_traced(weights):
                 counts = counts & (weights != 0)
             values = (column if counts.all() else column[counts]).to_numpy(_numpy_dtype(dtype))
             narrowing.require_preserved(name, values, np.float64, None, share, [label])

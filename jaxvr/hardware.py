@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxvr import host_memory
 
+_ALIGNMENT = 64  # bytes
 _SPLIT_FROM = 4096  # entries; XLA keeps a shorter loop on one core
 
 
@@ -17,10 +19,11 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def full_precision() -> str | None:
-    """What to ask of a product. A GPU or TPU rounds float32 factors unless told not to; a CPU never
-    does, and takes a far slower kernel if told."""
-    return "highest" if on_accelerator() else None
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype, allocate: Callable) -> np.ndarray:
+    """A host array that XLA adopts without a copy; `allocate` is `np.zeros` or `np.empty`."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = allocate(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def device_memory() -> float:

@@ -43,9 +43,9 @@ def keep_ended(live: jax.Array, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(live, a, b), new, old)
 
 
-def cond(due: jax.Array, costly: Callable[[], T], cheap: Callable[[], T]) -> T:
-    """`lax.cond`, for a first branch that reads the data. Lanes run it together, if any is due."""
-    return lax.cond(any_lane(due), lambda: keep_ended(due, costly(), cheap()), cheap)
+def cond(due: jax.Array, update: Callable[[], T], otherwise: T) -> T:
+    """`update()` if due, for one that may read the data. Lanes run it together, if any is due."""
+    return lax.cond(any_lane(due), lambda: keep_ended(due, update(), otherwise), lambda: otherwise)
 
 
 @custom_vmap

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxvr import checks
+from jaxvr import staging
 from jaxvr.checks import Array
 
 # The rounding error that a column may have, as a share of its standard deviation.
@@ -39,8 +39,8 @@ def require_preserved(
         array = array if array.format in ("csr", "csc") else array.tocsr()
     else:
         array = np.asarray(array).reshape(len(array), -1)
-    unknown = weights is None or checks.is_traced(weights)
-    rows = None if unknown else np.flatnonzero(checks.to_host(weights))
+    unknown = weights is None or staging.is_traced(weights)
+    rows = None if unknown else np.flatnonzero(staging.to_host(weights))
 
     found = (
         _wrapped(array, dtype, rows) if dtype.kind in "iu" else _blurred(array, dtype, rows, share)
@@ -65,7 +65,7 @@ def _narrows(source: np.dtype, target: np.dtype) -> bool:
 
 def _on_host(array: Any) -> bool:
     """Whether the array can be read without a transfer."""
-    if isinstance(array, jax.Array) and not checks.is_traced(array):
+    if isinstance(array, jax.Array) and not staging.is_traced(array):
         return [device.platform for device in array.devices()] == ["cpu"]
     return isinstance(array, np.ndarray) or scipy.sparse.issparse(array)
 

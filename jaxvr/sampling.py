@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvr.checks import require_memory
+from jaxvr.staging import xp
 
 SAMPLINGS = ("uniform", "reshuffle", "importance")
 _TICKETS = 2**30
@@ -38,8 +39,9 @@ def draw(
     if sampling == "importance":
         assert scores is not None
         return by_score(scores, jax.random.bits(key, (steps, size), jnp.uint32))
-    # int32 whatever the x64 flag, so that the flag does not change the batches
-    return Batch(jax.random.randint(key, (steps, size), 0, n, jnp.int32))
+    # These are int32 whatever the x64 flag, so that the flag does not change the batches.
+    # A flat draw gives the same numbers as a shaped one, and compiles in half the time.
+    return Batch(jax.random.randint(key, (steps * size,), 0, n, jnp.int32).reshape(steps, size))
 
 
 def by_score(scores: jax.Array, quantiles: jax.Array) -> Batch:
@@ -50,15 +52,17 @@ def by_score(scores: jax.Array, quantiles: jax.Array) -> Batch:
     """
     # Whole tickets add up exactly, where a float32 running sum would drop small probabilities.
     total = min(_TICKETS, (2**31 - len(scores)) // 2)  # rounding up adds at most one for each row
-    tickets = jnp.maximum(jnp.ceil(scores * (total / scores.sum())), scores > 0).astype(jnp.int32)
-    ends = jnp.cumsum(tickets)
-    if quantiles.dtype == jnp.uint32:
+    tickets = xp.maximum(xp.ceil(scores * (total / scores.sum())), scores > 0).astype(xp.int32)
+    ends = xp.cumsum(tickets, dtype=xp.int32)
+    if quantiles.dtype == xp.uint32:
         # `randint` takes a remainder, which would favour the low end of so wide a range.
-        drawn = jax.lax.mulhi(quantiles, ends[-1].astype(jnp.uint32)).astype(jnp.int32)
+        drawn = jax.lax.mulhi(quantiles, ends[-1].astype(xp.uint32)).astype(xp.int32)
     else:
-        drawn = jnp.minimum((quantiles * ends[-1]).astype(jnp.int32), ends[-1] - 1)
-    rows = jnp.searchsorted(ends, drawn, side="right").astype(jnp.int32)
-    return Batch(rows, ends[-1].astype(scores.dtype) / len(scores) / take(tickets, rows))
+        drawn = xp.minimum((quantiles * ends[-1]).astype(xp.int32), ends[-1] - 1)
+    rows = xp.searchsorted(ends, drawn, side="right").astype(xp.int32)
+    return Batch(
+        rows, ends[-1].astype(scores.dtype) / len(scores) / tickets[rows].astype(scores.dtype)
+    )
 
 
 def stratified(key: jax.Array, steps: int, size: int) -> jax.Array:
@@ -68,10 +72,10 @@ def stratified(key: jax.Array, steps: int, size: int) -> jax.Array:
     each of steps·size. That has less variance than independent draws, and reads memory in order.
     """
     # A random rotation of the substrata, or a batch would alias with rows that repeat periodically.
-    rotation = jnp.floor(noise(key, (1, size), 1) * steps)
-    substratum = (jnp.arange(steps, dtype=jnp.float32)[:, None] + rotation) % steps
+    rotation = xp.floor(noise(key, (1, size), 1) * steps)
+    substratum = (xp.arange(steps, dtype=xp.float32)[:, None] + rotation) % steps
     within = (substratum + noise(key, (steps, size), 2)) / steps
-    return (jnp.arange(size, dtype=float)[None] + within) / size
+    return (xp.arange(size, dtype=float)[None] + within) / size
 
 
 def noise(key: jax.Array, shape: tuple[int, ...], stream: int) -> jax.Array:
@@ -80,17 +84,30 @@ def noise(key: jax.Array, shape: tuple[int, ...], stream: int) -> jax.Array:
     This hashes a counter with MurmurHash3's finaliser, which compiles to one kernel;
     `jax.random.uniform` takes a tenth of a second to compile wherever it is used.
     """
-    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    for word in jax.random.key_data(key)[-2:]:
-        bits = (bits ^ word) + jnp.uint32(stream)
+    bits = xp.arange(math.prod(shape), dtype=xp.uint32).reshape(shape)
+    for word in key_words(key):
+        bits = (bits ^ word) + xp.uint32(stream)
         for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-            bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
-    return (bits >> 8).astype(jnp.float32) * 2.0**-24
+            bits = (bits ^ (bits >> shift)) * xp.uint32(factor)
+    return (bits >> 8).astype(xp.float32) * 2.0**-24
 
 
 def signs(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Random ±1, with which to probe a matrix."""
-    return jnp.where(noise(key, shape, 3) < 0.5, -1, 1).astype(dtype)
+    """Rows of random ±1, with which to probe a matrix. Longer rows begin as shorter ones do."""
+    return xp.where(noise(key, shape[::-1], 3).T < 0.5, -1, 1).astype(dtype)
+
+
+def key_words(key: Any) -> jax.Array:
+    """Two words from a seed or any key, so that a saved state needs no note of its kind."""
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    return xp.stack([xp.zeros_like(key), key]) if key.ndim == 0 else xp.asarray(key)[-2:]
+
+
+def as_key(key: Any) -> jax.Array:
+    """A JAX key, from one or from its words."""
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if is_typed else jax.random.wrap_key_data(key[-2:], impl="threefry2x32")
 
 
 def count_repeats(rows: jax.Array) -> jax.Array:

@@ -89,7 +89,9 @@ def path_families(path):
         intercept = layout.intercept and spared and classes < shape[0]
         penalties = PENALTIES[step]
         penalty = penalties[(k + PRECONDITIONERS.index(preconditioner) // 2) % len(penalties)]
-        options = layout.weighted, layout.minibatches, penalty
+        # Groups and projections take their steps on all rows, and refuse a batch size.
+        minibatches = layout.minibatches and step in ("smooth", "piecewise")
+        options = layout.weighted, minibatches, penalty
         families.append(Family(kind, classes, shape, form, intercept, *options))
     return families
 

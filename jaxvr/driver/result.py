@@ -6,9 +6,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxvr import checks
+from jaxvr import staging
 from jaxvr.driver.stopping import Monitor, Status
 from jaxvr.tree import PyTree, pytree, static
+
+FORMAT = 2
 
 
 class History(NamedTuple):
@@ -30,7 +32,8 @@ class State:
     epoch: Array
     passes: Array
     converged: Array
-    names: Array  # of the problem and the method, as bytes
+    names: Array  # These are the problem's and the method's, as bytes.
+    format: Array  # This is the version of the layout.
 
 
 @pytree
@@ -57,7 +60,7 @@ class Result:
     def status(self) -> Any:
         """A `Status`, or an array of their codes when traced or when there are several lanes."""
         return (
-            self.code if checks.is_traced(self.code) or self.code.ndim else Status(int(self.code))
+            self.code if staging.is_traced(self.code) or self.code.ndim else Status(int(self.code))
         )
 
     @property
@@ -82,7 +85,7 @@ class Result:
         return messages if messages.ndim else messages.item()
 
     def __repr__(self) -> str:
-        if checks.is_traced(self) or not hasattr(self.code, "ndim"):
+        if staging.is_traced(self) or not hasattr(self.code, "ndim"):
             return "Result(<traced>)"
         if self.code.ndim:
             codes = np.asarray(self.code)

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxvr import checks
+from jaxvr import staging
 from jaxvr.driver.result import State
+from jaxvr.methods.base import bind
 from jaxvr.problems.base import Problem
+from jaxvr.tree import PyTree
 
 _NAME_BYTES = 32
 _ADVICE = "To start from its parameters, pass init=state.params instead."
@@ -34,31 +35,45 @@ def require_match(state: Any, problem: Problem, method: Any) -> None:
         raise TypeError(f"state must be a result's `.state`, not {type(state).__name__}")
     if np.ndim(state.epoch):
         raise ValueError("state holds several lanes: index one out, or resume under jax.vmap")
-    if not checks.is_traced(state.names):
-        for what, *pair in zip(
-            ("problem", "method"), np.asarray(state.names), names(problem, method), strict=True
-        ):
-            saved, given = map(decode, pair)
-            if saved != given:
-                raise ValueError(f"state is from the {what} {saved}, not {given}. {_ADVICE}")
+    if not staging.is_traced(state.names):
+        require_names(np.asarray(state.names), problem, method)
 
-    def layout(method_state: Any) -> list:
-        return [(np.shape(leaf), jnp.result_type(leaf)) for leaf in jax.tree.leaves(method_state)]
+    def layout(method_state: Any) -> dict:
+        leaves = by_path(method_state).items()
+        return {path: (np.shape(leaf), jnp.result_type(leaf)) for path, leaf in leaves}
 
-    params = problem.as_params(state.params, "state")
-    if layout(_first_state.eval_shape(problem, method, params)) != layout(state.method):
-        raise ValueError(
-            f"state has other shapes or dtypes than this method needs for {problem}: the data, "
-            f"the method's options or jax_enable_x64 differ. {_ADVICE}"
-        )
-
-
-def same_objective(state: State, problem: Problem) -> Array:
-    """Whether the problem's value at the state's parameters is the one that the state recalls."""
-    snapshot, saved = problem.snapshot(state.params), state.monitor.value
-    return (jnp.abs(snapshot.value - saved) <= snapshot.margin) | ~jnp.isfinite(saved)
+    # A state may lack caches, and a migrated one may hold more than a new one does.
+    needed = layout(
+        first_state.eval_shape(problem, method, problem.as_params(state.params, "state"))
+    )
+    given = layout(state.method)
+    if any(needed.get(path, found) != found for path, found in given.items()) or not (
+        given.keys() <= needed.keys() or getattr(state.method, "is_migrated", False)
+    ):
+        raise other_layout(problem)
 
 
-@jax.jit
-def _first_state(problem: Problem, method: Any, params: Any) -> Any:
-    return method.init(problem, params, jax.random.key(0))
+def require_names(saved: np.ndarray, problem: Problem, method: Any) -> None:
+    for what, *pair in zip(("problem", "method"), saved, names(problem, method), strict=True):
+        old, given = map(decode, pair)
+        if old != given:
+            raise ValueError(f"state is from the {what} {old}, not {given}. {_ADVICE}")
+
+
+def other_layout(problem: Problem) -> ValueError:
+    return ValueError(
+        f"state has other shapes or dtypes than this method needs for {problem}: the data, "
+        f"the method's options or jax_enable_x64 differ. {_ADVICE}"
+    )
+
+
+def by_path(x: PyTree) -> dict[str, Any]:
+    """The leaves, under the names by which a checkpoint knows them."""
+    leaves = jax.tree.leaves_with_path(x)
+    return {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in leaves}
+
+
+@staging.program
+def first_state(problem: Problem, method: Any, params: PyTree) -> Any:
+    """The method's state before any epoch. Only its shapes are ever asked for."""
+    return bind(method, problem, params).init(params, jnp.zeros(2, jnp.uint32))

@@ -1,6 +1,5 @@
-"""The entry point: check the arguments, then run the compiled loop."""
+"""The entry point: check the arguments, then run the loop, eagerly or traced."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvr import checks, devices, frames, tree
+from jaxvr import checks, constants, devices, frames, sampling, staging, tree
 from jaxvr.driver import implicit, loop, resuming
-from jaxvr.driver.chunks import advance_in_chunks, first_chunk
+from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
-from jaxvr.driver.stopping import Status
+from jaxvr.driver.stopping import RUNNING, Status
+from jaxvr.methods.base import bind
 from jaxvr.methods.preconditioned_svrg import preconditioned_svrg
+from jaxvr.problems import finite_sum
 from jaxvr.problems.base import Problem
 from jaxvr.tree import PyTree
 
@@ -62,35 +63,72 @@ def solve(
       >>> print(result.status.name, f"{result.params.coef[0]:.2f}")
       converged 1.05
     """
-    plan = as_plan(problem, method, tol, max_epochs, record, record_every)
+    task = as_task(problem, method, tol, max_epochs, record, record_every)
     checks.require_choice("progress", progress, (None, False, True))
     init = as_init(problem, init)
     if state is not None:
         require_resumable(state, init, key)
-        resuming.require_match(state, problem, plan.method)
+        resuming.require_match(state, problem, task.method)
 
-    inputs = (init, as_key(key), state)
-    run = None if checks.is_traced((plan, inputs)) else loop.start(plan, *inputs)
-    if run is None or checks.is_traced(run):
-        return frames.name_result(solve_traced(plan, *inputs), problem)
-    if state is not None and int(run.result.code) == Status.diverged and plan.max_epochs:
-        raise ValueError(resuming.OTHER_OBJECTIVE)
+    if staging.must_trace(task, init, key := as_key(key), state):
+        return frames.name_result(solve_traced(task, init, key, state), problem)
 
-    first = first_chunk(problem, plan.method)
-    advance = functools.partial(loop.advance_in_place, plan)
-    result = advance_in_chunks(advance, run, plan.max_epochs, first, progress).result
-    if result.status != Status.converged and (plan.tol != 0 or result.status == Status.diverged):
+    with staging.eagerly():
+        init = staging.fetch(init if state is None else state.params)
+        stepper = bind(task.method, task.problem, init)
+        if state is None:
+            run = loop.start(task, stepper, init, sampling.key_words(key))
+        else:
+            run = resume_eagerly(task, stepper, state)
+        result = loop.finish(task, stepper, advance_eagerly(task, stepper, run, progress))
+    status, result = result.status, staging.to_device(result)
+    if status != Status.converged and (task.tol != 0 or status == Status.diverged):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return frames.name_result(result, problem)
 
 
-def solve_traced(plan: loop.Plan, init: PyTree, key: Any, state: State | None) -> Result:
+def resume_eagerly(task: loop.Task, stepper: Any, state: State) -> loop.Run:
+    run = loop.resume(task, stepper, state)
+    if task.max_epochs and np.any(run.code == Status.diverged):
+        raise ValueError(resuming.OTHER_OBJECTIVE)
+    return run
+
+
+def advance_eagerly(
+    task: loop.Task,
+    stepper: Any,
+    run: loop.Run,
+    progress: bool | None,
+    checkpoint: Callable[[], None] = lambda: None,
+) -> loop.Run:
+    """Run to the end, with a bar. `checkpoint` may raise after any epoch, to give the run up."""
+    with Bar(progress, task.max_epochs, "epoch") as bar:
+
+        def after_epoch(run: loop.Run) -> None:
+            checkpoint()
+            running = run.code == RUNNING
+            worst = np.max(run.state.monitor.residual, where=running | ~running.any(), initial=0)
+            bar.show(int(run.clock), f"residual {worst:.1e}")
+
+        return loop.advance(task, stepper, run, after_epoch)
+
+
+def solve_traced(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:
     """One XLA program, whose derivatives come from the solution alone."""
-    problem = plan.problem.with_captured_values(init if state is None else state.params)
-    plan, *inputs = lax.stop_gradient((tree.replace(plan, problem=problem), init, key, state))
-    result = loop.advance(plan, loop.start(plan, *inputs), np.int32(plan.max_epochs)).result
+    problem = finite_sum.with_captured_values(task.problem, init if state is None else state.params)
+    result = _run(*lax.stop_gradient((tree.replace(task, problem=problem), init, key, state)))
     params, value = implicit.solution(problem, result.params, result.value)
     return tree.replace(result, params=params, value=value)
+
+
+@staging.program
+def _run(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:
+    stepper = bind(task.method, task.problem, init if state is None else state.params)
+    if state is None:
+        run = loop.start(task, stepper, init, sampling.key_words(key))
+    else:
+        run = loop.resume(task, stepper, state)
+    return loop.finish(task, stepper, loop.advance(task, stepper, run, lambda _: None))
 
 
 def require_resumable(state: Any, init: Any, key: Any) -> None:
@@ -104,14 +142,14 @@ def as_init(problem: Problem, init: Any) -> PyTree:
     if init is None:
         return None
     init = problem.as_params(init, "init")
-    if not checks.is_traced(init) and not all(np.isfinite(a).all() for a in jax.tree.leaves(init)):
+    if not staging.is_traced(init) and not all(np.isfinite(a).all() for a in jax.tree.leaves(init)):
         raise ValueError("init has NaN or infinity")
     return init
 
 
-def as_plan(
+def as_task(
     problem: Any, method: Any, tol: Any, max_epochs: Any, record: Any, record_every: Any
-) -> loop.Plan:
+) -> loop.Task:
     if not isinstance(problem, Problem):
         raise TypeError(
             f"problem must come from jaxvr.logistic or the like, not {type(problem).__name__}"
@@ -132,8 +170,13 @@ def as_plan(
         )
     tol = checks.as_positive("tol", tol, zero=True)
     problem = devices.let_compiler_partition(problem)
-    return loop.Plan(
-        problem, tree.as_pytree(method), tol, tree.as_pytree(record), record_every, max_epochs
+    return loop.Task(
+        problem,
+        constants.as_pytree(method),
+        tol,
+        constants.as_pytree(record),
+        record_every,
+        max_epochs,
     )
 
 

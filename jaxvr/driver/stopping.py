@@ -1,20 +1,25 @@
-"""Deciding when a run ends: a cheap estimate of the gap each epoch, and a certificate when due."""
+"""Deciding when a run ends: a cheap estimate of the gap each epoch, and a certificate when due.
+
+Everything here acts on each lane by itself, so the arrays may have the axes of a sweep.
+"""
 
 import enum
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxvr import lanes, tree
-from jaxvr.curvature.preconditioner import Curvature
-from jaxvr.problems.base import Problem
-from jaxvr.problems.certificate import Gap, certify, duality_gap
-from jaxvr.problems.evaluation import Evaluation
+from jaxvr import tree
+from jaxvr.methods.stepper import Origin, Report
+from jaxvr.newton.certificate import Gap, Request, add_gaps
+from jaxvr.staging import xp
 from jaxvr.tree import PyTree, pytree
 
 RUNNING = -1
-_PATIENCE = 10  # epochs at the rounding floor before a run has stalled
+_PATIENCE = 10  # A run has stalled after so many epochs at the rounding floor,
+_POLISHING_PATIENCE = 2  # and after so many it stops trying to do better than `tol` promises.
 
 
 class Status(enum.IntEnum):
@@ -30,150 +35,140 @@ class Status(enum.IntEnum):
 class Monitor:
     """What the stopping test remembers from epoch to epoch."""
 
-    null_value: Array  # f₀
-    resolution: Array  # if f₀ − f* is less than this, the null model is as good as any
-    ceiling: Array  # a run that ends above this has diverged
+    null_value: Array  # This is f₀.
+    resolution: Array  # If f₀ − f* is less than this, the null model is as good as any.
+    ceiling: Array  # A run that ends above this has diverged.
     value: Array
-    steepness: Array  # the squared norm of the gradient, in the method's metric if it has one
-    gap_per_steepness: Array  # as the last epochs' progress implies
-    distrust: Array  # the factor by which certificates have found that estimate too low
+    gradient_norm: Array
+    gap_per_gradient_norm: Array  # The last epochs' progress implies this ratio,
+    underestimate: Array  # and certificates have found it too low by this factor.
     best_value: Array
-    best_steepness: Array
-    idle: Array  # epochs since either best improved
+    best_gradient_norm: Array
+    idle: Array  # So many epochs have passed since either best improved.
     residual: Array
-    passes: Array  # that the stopping test took
+    passes: Array  # The stopping test has taken these.
 
 
 def default_tol(params: PyTree) -> float:
-    return 1e-9 if all(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(params)) else 1e-5
+    return 1e-9 if all(leaf.dtype == np.float64 for leaf in jax.tree.leaves(params)) else 1e-5
 
 
-def start(problem: Problem, snapshot: Evaluation, null: Evaluation) -> Monitor:
-    value, zero = snapshot.value, jnp.zeros_like(snapshot.value)
+def start(report: Report, origin: Origin) -> Monitor:
+    value, zero = report.value, xp.zeros_like(report.value)
     monitor = Monitor(
-        null_value=null.value,
-        resolution=problem.resolution(null),
-        ceiling=jnp.fmax(value, null.value),
+        null_value=origin.value,
+        resolution=origin.resolution,
+        ceiling=xp.fmax(value, origin.value),
         value=value,
-        steepness=_steepness(problem, snapshot, None),
-        gap_per_steepness=zero,
-        distrust=zero + 1,
+        gradient_norm=report.gradient_norm * (origin.gap_per_gradient_norm == 0),
+        gap_per_gradient_norm=origin.gap_per_gradient_norm,
+        underestimate=zero + 1,
         best_value=value,
-        best_steepness=zero + jnp.inf,
-        idle=jnp.int32(0),
+        best_gradient_norm=zero + xp.inf,
+        idle=xp.zeros_like(value, xp.int32),
         residual=zero,
-        passes=zero,
+        passes=report.monitoring,
     )
-    bound = jnp.fmin(duality_gap(problem, snapshot), value - problem.loss_floor())
-    return tree.replace(monitor, residual=_residual(snapshot, monitor, zero, bound))
+    return tree.replace(monitor, residual=_residual(report, monitor, zero, _free_bound(report)))
 
 
 def test(
-    problem: Problem,
-    snapshot: Evaluation,
-    curvature: Curvature | None,
+    report: Report,
     monitor: Monitor,
+    certify: Callable[[Array, Request], Gap],
     tol: Array,
-    last: Array,
+    polish: Any,
+    last: Any,
     live: Array,
 ) -> tuple[Monitor, Array]:
-    """The monitor after an epoch that ended at `snapshot`, and the run's status."""
-    monitor = _track(problem, snapshot, curvature, monitor)
-    estimate = 4 * monitor.distrust * monitor.gap_per_steepness * monitor.steepness
-    dual, gained = duality_gap(problem, snapshot), monitor.null_value - snapshot.value
-    bound = jnp.fmin(dual, snapshot.value - problem.loss_floor())
-    target = jnp.maximum(
-        tol * jnp.maximum(gained, snapshot.noise), monitor.resolution - jnp.abs(gained)
-    )
-    finite = jnp.isfinite(snapshot.value + monitor.steepness * 0)
+    """The monitor after an epoch, and the run's status.
+
+    Args:
+      report: on the epoch's end.
+      monitor: as the epoch before left it.
+      certify: from whether a bound is due and what it must show, to that bound.
+      tol: the share of f₀ − f* that may remain.
+      polish: whether to go on until the gap is also that share of f* − the loss of a perfect fit.
+      last: whether no epoch may follow.
+      live: whether the lane is still running.
+    """
+    monitor = _track(report, monitor)
+    estimate = 4 * monitor.underestimate * monitor.gap_per_gradient_norm * report.gradient_norm
+    bound, gained = _free_bound(report), monitor.null_value - report.value
+    finite = xp.isfinite(report.value + report.gradient_norm * 0)
     stalled = (tol > 0) & (monitor.idle >= _PATIENCE)
+    target = xp.maximum(tol * xp.maximum(gained, report.noise), monitor.resolution - xp.abs(gained))
+    polished = xp.maximum(tol * xp.maximum(report.room, report.noise), 64 * report.rounding)
+    polish = polish & ~(last | (monitor.idle >= _POLISHING_PATIENCE))
+    target = xp.where(polish, xp.fmin(target, polished), target)
 
     # A run's last residual is always certified, though with tol=0 a duality gap will do for that.
-    closing = (last | stalled) & ((tol > 0) | jnp.isinf(dual))
+    closing = (last | stalled) & ((tol > 0) | xp.isinf(report.duality_gap))
     due = live & finite & (bound > target) & (closing | ((tol > 0) & (estimate <= target)))
-    gap = Gap(jnp.zeros_like(bound), bound, jnp.zeros_like(bound))
-    gap = lanes.when(due, _certify, gap, problem, snapshot, curvature, target, closing)
+    before_rounding = xp.maximum(xp.sqrt(target) - xp.sqrt(report.rounding), 0) ** 2
+    gap = certify(due, Request(before_rounding, closing))
+    upper = xp.fmin(add_gaps(gap.upper, report.rounding), bound)
 
     # Between certificates, and with no duality gap to show, the history holds the estimate.
-    guessed = ~due & jnp.isinf(dual) & (bound > target) & (estimate > 0)
-    residual = _residual(
-        snapshot, monitor, gap.lower, jnp.fmin(gap.upper, jnp.where(guessed, estimate, bound))
-    )
+    guessed = ~closing & xp.isinf(xp.fmin(report.duality_gap, gap.upper))
+    guessed &= (bound > target) & (estimate > 0)
+    shown = xp.where(guessed, xp.fmin(upper, xp.fmax(estimate, gap.lower)), upper)
+    residual = _residual(report, monitor, gap.lower, shown)
     missed = due & ~closing & (estimate > 0)
+    factor = xp.where(missed, xp.minimum(xp.fmax(gap.lower / estimate, 4), 1e4), 1)
     monitor = tree.replace(
         monitor,
         residual=residual,
-        distrust=monitor.distrust * jnp.where(missed, jnp.clip(gap.lower / estimate, 4, 1e4), 1),
+        underestimate=monitor.underestimate * factor,
         passes=monitor.passes + gap.passes,
     )
-    status = jnp.where(last, Status.max_epochs, RUNNING)
+    status = xp.where(last, int(Status.max_epochs), RUNNING)
     for happened, outcome in (
         (stalled, Status.stalled),
-        (last & (snapshot.value > monitor.ceiling + snapshot.margin), Status.diverged),
-        ((residual <= tol) & ~guessed, Status.converged),
+        (last & (report.value > monitor.ceiling + report.margin), Status.diverged),
+        ((residual <= tol) & ~guessed & (~polish | (upper <= target)), Status.converged),
         (~finite, Status.diverged),
     ):
-        status = jnp.where(happened, outcome, status)
-    return monitor, status.astype(jnp.int32)
+        status = xp.where(happened, int(outcome), status)
+    return monitor, status.astype(xp.int32)
 
 
-def _steepness(problem: Problem, snapshot: Evaluation, curvature: Curvature | None) -> Array:
-    r, _ = problem.regulariser.least_gradient(snapshot.params, snapshot.grad)
-    if curvature is None:
-        return tree.dot(r, r)
-    hessian = problem.hessian(snapshot)
-    # P⁻¹ on all parameters would overstate, without limit, a gradient that is confined to a face.
-    return tree.dot(r, curvature.precondition(hessian, r, diagonal=not problem.is_smooth))
+def _free_bound(report: Report) -> Array:
+    """The least bound on the gap that costs no pass."""
+    return add_gaps(
+        xp.fmin(report.duality_gap, xp.abs(report.room) + report.noise), report.rounding
+    )
 
 
-def _track(
-    problem: Problem, snapshot: Evaluation, curvature: Curvature | None, old: Monitor
-) -> Monitor:
-    value, steepness = snapshot.value, _steepness(problem, snapshot, curvature)
-    # If the gap stays in proportion to the steepness, their changes give the ratio.
-    decrease, flattening = old.value - value, old.steepness - steepness
-    telling = (decrease > 4 * snapshot.noise) & (flattening > 0.01 * old.steepness)
-    ratio = jnp.where(telling, decrease / flattening, old.gap_per_steepness)
-    if curvature is not None:  # ½ for the true Hessian; the first epoch has no like to compare with
-        ratio = jnp.where(jnp.isinf(old.best_steepness), 0.5, jnp.maximum(ratio, 0.5))
-    improved = (value < old.best_value - snapshot.noise) | (steepness < old.best_steepness)
-    moving = improved | (value > old.best_value + snapshot.margin)
+def _track(report: Report, old: Monitor) -> Monitor:
+    value, norm = report.value, report.gradient_norm
+    # If the gap stays in proportion to the gradient's norm, their changes give the ratio.
+    decrease, flattening = old.value - value, old.gradient_norm - norm
+    telling = (decrease > 4 * report.noise) & (flattening > 0.01 * old.gradient_norm)
+    improved = (value < old.best_value - report.noise) | (norm < old.best_gradient_norm)
+    moving = improved | (value > old.best_value + report.margin)
     return tree.replace(
         old,
         value=value,
-        steepness=steepness,
-        gap_per_steepness=ratio,
-        best_value=jnp.fmin(old.best_value, value),
-        best_steepness=jnp.fmin(old.best_steepness, steepness),
-        idle=jnp.where(moving, 0, old.idle + 1),
+        gradient_norm=norm,
+        gap_per_gradient_norm=xp.where(telling, decrease / flattening, old.gap_per_gradient_norm),
+        best_value=xp.fmin(old.best_value, value),
+        best_gradient_norm=xp.fmin(old.best_gradient_norm, norm),
+        idle=xp.where(moving, 0, old.idle + 1),
+        passes=old.passes + report.monitoring,
     )
 
 
-def _certify(
-    _: Gap,
-    problem: Problem,
-    snapshot: Evaluation,
-    curvature: Curvature | None,
-    target: Array,
-    tight: Array,
-) -> Gap:
-    passes = jnp.zeros_like(target)
-    if curvature is None:
-        hessian, weights = problem.hessian(snapshot), problem.row_weights(target.dtype)
-        curvature, passes = Curvature.measure(hessian, weights, problem.is_smooth)
-    gap = certify(problem, snapshot, curvature, target, tight)
-    return gap._replace(passes=gap.passes + passes)
-
-
-def _residual(snapshot: Evaluation, monitor: Monitor, lower: Array, upper: Array) -> Array:
+def _residual(report: Report, monitor: Monitor, lower: Array, upper: Array) -> Array:
     """The most that (f − f*)/(f₀ − f*) can be, for a gap f − f* between `lower` and `upper`."""
-    gained = monitor.null_value - snapshot.value
-    noise = jnp.minimum(snapshot.noise, 1e-2 * jnp.abs(monitor.null_value) + monitor.resolution)
+    gained = monitor.null_value - report.value
+    noise = xp.minimum(report.noise, 1e-2 * xp.abs(monitor.null_value) + monitor.resolution)
     # The ratio is below 1 and rises with the gap, or else above 1 and falls with it.
-    below = jnp.fmin(upper / jnp.maximum(gained + upper, noise), 1)
-    above = 1 - gained / jnp.maximum(gained + jnp.fmin(lower, upper) / 2, noise + 1e-30)
-    ratio = jnp.where(gained < -noise, above, below)
-    ratio = jnp.where((jnp.abs(gained) + upper <= monitor.resolution) | (upper == 0), 0, ratio)
-    eps = max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(snapshot.grad))
+    below = xp.fmin(upper / xp.maximum(gained + upper, noise), 1)
+    above = 1 - gained / xp.maximum(gained + xp.fmin(lower, upper) / 2, noise + 1e-30)
+    ratio = xp.where(gained < -noise, above, below)
+    ratio = xp.where((xp.abs(gained) + upper <= monitor.resolution) | (upper == 0), 0, ratio)
     # No less than eps^1.5 can be told from rounding.
-    return jnp.where(jnp.isfinite(snapshot.value), jnp.maximum(ratio, float(eps) ** 1.5), jnp.inf)
+    dtypes = (np.promote_types(leaf.dtype, np.float32) for leaf in jax.tree.leaves(report.params))
+    least = max(float(np.finfo(dtype).eps) for dtype in dtypes) ** 1.5
+    return xp.where(xp.isfinite(report.value), xp.maximum(ratio, least), xp.inf)

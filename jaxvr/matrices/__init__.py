@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxvr import checks, frames
+from jaxvr.matrices.base import Matrix
 from jaxvr.matrices.dense import Dense, as_dense
 from jaxvr.matrices.sparse import Sparse, as_sparse, is_sparse
 
-Matrix = Dense | Sparse
+__all__ = ["Dense", "Matrix", "Sparse", "as_input", "as_matrix", "is_sparse"]
 
 
 def as_input(X: Any) -> Any:
@@ -23,4 +24,4 @@ def as_input(X: Any) -> Any:
 
 def as_matrix(X: Any, weights: checks.Array | None) -> tuple[Matrix, checks.Array]:
     """The matrix for a checked input, and whether each of its rows was finite."""
-    return as_sparse(X) if is_sparse(X) else as_dense(X, weights)
+    return as_sparse(X, weights) if is_sparse(X) else as_dense(X, weights)

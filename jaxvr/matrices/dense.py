@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,22 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import custom_vmap
 
-from jaxvr import checks
+from jaxvr import checks, hardware, products
+from jaxvr.matrices.base import Matrix
+from jaxvr.matrices.shifted import Shifted, find_origin
+from jaxvr.products import matmul
 from jaxvr.sampling import take
-from jaxvr.tree import matmul, pytree
+from jaxvr.staging import is_traced, program, to_host
+from jaxvr.tree import pytree
 
-_ALIGNMENT = 64  # bytes; XLA adopts a host buffer that is so aligned, and copies any other
 _BLOCK = 2**16  # entries copied and checked at a time, while they are in cache
 _BLOCKS_A_TASK = 16
 _SUMMED_AT_ONCE = 32  # XLA splits a longer sum into further kernels
-_STREAM_FROM = 2**21  # entries
 
 
 @pytree
-class Dense:
+class Dense(Matrix):
     values: Array
+
+    is_dense, origin = True, None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,10 +42,34 @@ class Dense:
     def entries(self) -> int:
         return self.values.size
 
-    least_batch = 1
+    def matvec(self, w: Array) -> Array:
+        return products.matvec(self.values, w) if w.ndim == 1 else matmul(self.values, w)
+
+    def rmatvec(self, a: Array) -> Array:
+        return products.vecmat(a, self.values) if a.ndim == 1 else matmul(a.T, self.values).T
+
+    def with_entries(self, place: Callable[[Array], Array]) -> "Dense":
+        return Dense(place(self.values))
+
+    def rows(self, rows: Array) -> "DenseRows":
+        return DenseRows(take(self.values, rows))
+
+    def to_dense(self) -> Array:
+        return self.values
+
+    def row_squares(self) -> Array:
+        return (self.values**2).sum(axis=1)
+
+    def column_squares(self, weights: Array, centre: Array | None) -> Array:
+        centred = self.values if centre is None else self.values - centre[None]
+        return (weights[:, None] * centred * centred).sum(axis=0)
+
+
+@pytree
+class DenseRows(Dense):
+    """A batch. In a loop of small steps, XLA's own products are quicker than a library's sums."""
 
     def matvec(self, w: Array) -> Array:
-        """Xw, for w of shape (d,) or (d, k)."""
         if self.shape[0] == 1 and w.ndim == 1 and 0 < len(w) <= _SUMMED_AT_ONCE**2:
             # At batch size 1 each kernel counts, and adding slices makes this product a single one.
             terms = jnp.pad(self.values[0] * w, (0, -len(w) % _SUMMED_AT_ONCE))
@@ -49,82 +77,41 @@ class Dense:
         return matmul(self.values, w)
 
     def rmatvec(self, a: Array) -> Array:
-        """Xᵀa, for a of shape (n,) or (n, k)."""
-        streams = a.ndim == 1 and self.values.size >= _STREAM_FROM and self.shape[1] <= 256
-        return (_streamed_product if streams else _product)(self.values, a)
-
-    def rows(self, rows: Array) -> "Dense":
-        return Dense(take(self.values, rows))
-
-    def to_dense(self) -> Array:
-        return self.values
-
-    def row_squares(self) -> Array:
-        """Σⱼ xᵢⱼ²."""
-        return (self.values**2).sum(axis=1)
-
-    def column_means(self, weights: Array) -> Array:
-        """Σᵢ weightsᵢ·xᵢ for weights that add up to 1; exact for a constant column."""
-        # A gather: one row would be a slice, for which each device fetches all of a sharded X.
-        pivot = self.rows(jnp.argmax(weights) + jnp.zeros(2, jnp.int32)).values[0]
-        return pivot + (weights[:, None] * (self.values - pivot[None])).sum(axis=0)
-
-    def column_squares(self, weights: Array, centre: Array | None) -> Array:
-        """Σᵢ weightsᵢ·(xᵢⱼ − centreⱼ)²."""
-        centred = self.values if centre is None else self.values - centre[None]
-        return (weights[:, None] * centred * centred).sum(axis=0)
+        return matmul(a.T, self.values).T
 
 
-def _product(X: Array, a: Array) -> Array:
-    return matmul(a.T, X).T
-
-
-@custom_vmap
-def _row_sum(X: Array, a: Array) -> Array:
-    return (a[:, None] * X).sum(axis=0)
-
-
-@_row_sum.def_vmap
-def _row_sum_batched(size: int, batched: Any, X: Array, a: Array) -> tuple[Array, bool]:
-    return jax.vmap(_product, [0 if b else None for b in batched])(X, a), True
-
-
-# On a CPU, XLA adds up the rows of a tall matrix nearly twice as fast as it multiplies by it.
-# Under `vmap` and differentiation it must be a product again, which lanes can share.
-_streamed_product = jax.custom_jvp(lambda X, a: _row_sum(X, a))
-_streamed_product.defjvps(lambda dX, _, X, a: _product(dX, a), lambda da, _, X, a: _product(X, da))
-
-
-def as_dense(X: checks.Array, weights: checks.Array | None) -> tuple[Dense, checks.Array]:
+def as_dense(X: checks.Array, weights: checks.Array | None) -> tuple[Matrix, checks.Array]:
     """One copy of X, and whether each row was finite. Rows that may be ignored are made so."""
-    values, finite = to_device("X", X, checks.float_dtype(X.dtype))
-    if (
-        isinstance(X, jax.Array)
-        and weights is not None
-        and (checks.is_traced(finite) or not finite.all())
-    ):
+    dtype, on_host = checks.float_dtype(X.dtype), not isinstance(X, jax.Array)
+    origin = find_origin(X, weights, dtype) if on_host and not is_traced(weights) else None
+    values, finite = to_device("X", X, dtype, origin=origin)
+    if not on_host and weights is not None and (is_traced(finite) or not finite.all()):
         values = jnp.where(jnp.isfinite(values), values, 0)
-    return Dense(values), finite
+    return Dense(values) if origin is None else Shifted(
+        Dense(values), jax.device_put(origin)
+    ), finite
 
 
 def to_device(
-    name: str, array: checks.Array, dtype: Any, shape: tuple[int, ...] | None = None
+    name: str,
+    array: checks.Array,
+    dtype: Any,
+    shape: tuple[int, ...] | None = None,
+    origin: Any = None,
 ) -> tuple[Array, checks.Array]:
     """The array on the device, and whether each row is finite.
 
-    A host array's NaNs become 0, and it is padded with zeros to `shape` if that is given.
+    A host array's NaNs become 0. It is moved by `origin`, and padded with zeros to `shape`.
     """
     if isinstance(array, jax.Array):
         array = array.astype(dtype)
         finite = _finite_rows(array)
-        return array, finite if checks.is_traced(finite) else checks.to_host(finite)
+        return array, finite if is_traced(finite) else to_host(finite)
 
     # numpy's allocator gets huge pages, which makes this several times faster than `device_put`.
     size = math.prod(shape or array.shape) * dtype.itemsize
     checks.require_memory(f"A {dtype} copy of {name}", size)
-    buffer = (np.zeros if shape else np.empty)(size + _ALIGNMENT, np.uint8)
-    aligned = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size]
-    padded = aligned.view(dtype).reshape(shape or array.shape)
+    padded = hardware.aligned_array(shape or array.shape, dtype, np.zeros if shape else np.empty)
     copy = padded[tuple(map(slice, array.shape))]
     n, finite = len(array), np.ones(len(array), bool)
     step = max(1, _BLOCK * n // max(1, array.size))
@@ -133,7 +120,8 @@ def to_device(
         for start in range(first, min(n, first + _BLOCKS_A_TASK * step), step):
             block = copy[start : start + step]
             with np.errstate(over="ignore"):
-                block[...] = array[start : start + step]
+                rows = array[start : start + step]
+                block[...] = rows if origin is None else rows - origin
             if not (ok := np.isfinite(block)).all():
                 finite[start : start + step] = checks.finite_rows(block)
                 block[~ok] = 0
@@ -144,7 +132,7 @@ def to_device(
     return jax.device_put(padded), finite
 
 
-@jax.jit
+@program
 def _finite_rows(array: Array) -> Array:
     # 0 × ∞ is NaN. Unlike `isfinite`, this leaves no array of flags as large as the data.
     return (0 * array).sum(axis=tuple(range(1, array.ndim))) == 0

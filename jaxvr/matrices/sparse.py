@@ -8,7 +8,7 @@ last chunk is padded, however uneven the rows. A second copy, by columns, serves
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,10 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO, BCSR
 
 from jaxvr import checks
+from jaxvr.matrices.base import Matrix, Rows
+from jaxvr.matrices.shifted import Shifted, find_origin
 from jaxvr.sampling import take
+from jaxvr.staging import is_traced
 from jaxvr.tree import pytree, static
 
 _CHUNK_COST = 3  # of a chunk's scatter, in entries
@@ -45,10 +48,12 @@ class Chunks:
 
 
 @pytree
-class Sparse:
+class Sparse(Matrix):
     by_row: Chunks
     by_column: Chunks
     shape: tuple[int, int] = static()
+
+    is_dense, origin = False, None
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,16 +61,9 @@ class Sparse:
 
     @property
     def entries(self) -> int:
-        """The cost of a product, in entries of a dense matrix."""
         return 4 * self.by_row.values.size
 
-    @property
-    def least_batch(self) -> int:
-        """Rows that take about as long as a step's dense update of the parameters."""
-        return self.shape[0] * self.shape[1] // (2 * self.entries)
-
     def with_entries(self, place: Callable[[Array], Array]) -> "Sparse":
-        """The matrix with `place` applied to each array of chunks. It may append zeros."""
         by_row, by_column = (
             Chunks(place(c.indices), place(c.values), place(c.owners), c.starts)
             for c in (self.by_row, self.by_column)
@@ -89,28 +87,23 @@ class Sparse:
     def row_squares(self) -> Array:
         return self.by_row.total(lambda values, _: values**2)
 
-    def column_means(self, weights: Array) -> Array:
-        """Σᵢ weightsᵢ·xᵢ for weights that add up to 1; exact for a constant column."""
-        pivot = self.rows(jnp.argmax(weights)[None]).to_dense()[0]
-        chunks = self.by_column
-        same = (chunks.values == take(pivot, chunks.owners)[:, None]) & (chunks.values != 0)
-        counts = (same & (take(weights, chunks.indices) != 0)).sum(axis=1)
-        counts = _scatter(jnp.zeros(self.shape[1], counts.dtype), chunks.owners, counts)
-        return jnp.where(counts == (weights != 0).sum(), pivot, self.rmatvec(weights))
-
     def column_squares(self, weights: Array, centre: Array | None) -> Array:
-        """Σᵢ weightsᵢ·(xᵢⱼ − centreⱼ)²."""
-        shift = 0 if centre is None else 2 * take(centre, self.by_column.owners)
-        squares = self.by_column.total(lambda x, rows: take(weights, rows) * x * (x - shift))
         if centre is None:
-            return squares
-        of_centre = weights.sum() * centre**2
-        squares += of_centre
-        return jnp.where(squares > 64 * jnp.finfo(self.dtype).eps * of_centre, squares, 0)
+            return self.by_column.total(lambda x, rows: take(weights, rows) * x * x)
+        own = take(centre, self.by_column.owners)
+
+        def terms(x: Array, rows: Array) -> Array:
+            stored = jnp.where(x != 0, take(weights, rows), 0)
+            return jnp.stack([stored * (x - own) ** 2, stored], axis=1)
+
+        # Each zero adds its weight times centre². Only rounding leaves a full column any of that.
+        (squares, stored), total = self.by_column.total(terms).T, weights.sum()
+        zeros = jnp.where(total - stored > 8 * jnp.finfo(self.dtype).eps * total, total - stored, 0)
+        return squares + zeros * centre**2
 
 
 @pytree
-class SparseRows:
+class SparseRows(Rows):
     """Some rows of a sparse matrix. Their chunks are visited a tile of fixed size at a time."""
 
     chunks: Chunks
@@ -167,13 +160,13 @@ def is_sparse(X: Any) -> bool:
     return scipy.sparse.issparse(X) or isinstance(X, BCOO | BCSR)
 
 
-def as_sparse(X: Any) -> tuple[Sparse, checks.Array]:
+def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
     """A copy of X, zero where it was not finite, and whether each row was finite."""
     dtype = checks.float_dtype(X.dtype)
     if not scipy.sparse.issparse(X):
         X = X.to_bcoo() if isinstance(X, BCSR) else X
         X = X.update_layout(n_batch=0, n_dense=0)
-        if checks.is_traced(X):
+        if is_traced(X):
             return _from_traced(X.sum_duplicates(nse=X.nse).astype(dtype))
         data, indices = jax.device_get((X.data, X.indices))
         stored = (indices < np.array(X.shape)).all(axis=1)  # BCOO pads with indices out of range
@@ -184,8 +177,14 @@ def as_sparse(X: Any) -> tuple[Sparse, checks.Array]:
     checks.require_memory(
         "X, by rows and by columns,", 3 * X.nnz * (dtype.itemsize + 4) + 16 * sum(X.shape)
     )
+    X = scipy.sparse.csr_array(X if X.dtype.itemsize > 4 else X.astype(dtype, copy=False))
+    origin = None if is_traced(weights) else find_origin(X, weights, dtype)
+    if origin is not None:  # Such a column has hardly any zeros, so this stores little more.
+        X = X - scipy.sparse.csr_array(np.ones((X.shape[0], 1))) @ scipy.sparse.csr_array(
+            origin[None]
+        )
     with np.errstate(over="ignore"):
-        X = scipy.sparse.csr_array(X.astype(dtype, copy=X.dtype != dtype))
+        X = X.astype(dtype, copy=False)
     with ThreadPoolExecutor(1) as pool:
         by_row = pool.submit(_cut, X)
         columns = X.tocsc()  # a copy, which the conversion has sorted
@@ -195,7 +194,10 @@ def as_sparse(X: Any) -> tuple[Sparse, checks.Array]:
         if columns.nnz < X.nnz or not finite.all():
             by_row = pool.submit(_cut, columns.tocsr())
         by_column = _cut(columns)
-    return jax.device_put(Sparse(by_row.result(), by_column, X.shape)), finite
+    matrix = Sparse(by_row.result(), by_column, X.shape)
+    return jax.device_put(
+        matrix if origin is None else Shifted(matrix, cast(Array, origin))
+    ), finite
 
 
 def _cut(matrix: Any) -> Chunks:

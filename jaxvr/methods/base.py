@@ -2,14 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxvr import tree
+from jaxvr.methods.stepper import Stepper, Watch
 from jaxvr.problems.base import Problem
 from jaxvr.problems.evaluation import Evaluation
+from jaxvr.staging import xp
 from jaxvr.tree import PyTree, pytree
 
 
@@ -24,18 +27,28 @@ class MethodState:
     def params(self) -> PyTree:
         return self.snapshot.params
 
+    def without_caches(self) -> Self:
+        """The state without what its stepper can compute again, bit for bit."""
+        return tree.replace(self, snapshot=tree.replace(self.snapshot, memory=None))
+
 
 S = TypeVar("S", bound=MethodState)
 
 
-class Watch(NamedTuple):
-    """Keep `function(iterate, state)` before every `every`-th step of an epoch."""
+class Offers:
+    """What a method declares to the driver and the sweeps."""
 
-    function: Callable[[PyTree, Any], PyTree]
-    every: int
+    stepper: ClassVar[type[Stepper]] = Stepper
+    # Lanes with one seed draw the same batches, so that a sweep gains by running them as one.
+    shares_batches: ClassVar[bool] = True
+
+    @property
+    def follows_paths(self) -> bool:
+        """Whether a sweep should by default start each lane from its neighbours' answers."""
+        return False
 
 
-class Method(abc.ABC, Generic[S]):
+class Method(Offers, abc.ABC, Generic[S]):
     """`solve` needs only `init` and `epoch`, so a method of your own need not derive from this."""
 
     def __repr__(self) -> str:
@@ -62,15 +75,20 @@ class Method(abc.ABC, Generic[S]):
         """`epoch`, and what `watch` kept along the way."""
 
 
+def declared(method: Any) -> Offers:
+    """What a method offers. One that has only `init` and `epoch` offers the defaults."""
+    return method if isinstance(method, Offers) else Offers()
+
+
+def bind(method: Any, problem: Problem, params: PyTree) -> Stepper:
+    """What the driver steps. `params` is where it will start, if the user has said."""
+    return declared(method).stepper.of(problem, method, params)
+
+
 def first_state(problem: Problem, params: PyTree) -> tuple[Evaluation, Array]:
     """The fields of `MethodState` at the start."""
-    snapshot = (
-        problem.null_snapshot()
-        if params is None
-        else problem.snapshot(problem.feasible(problem.as_params(params, "params")))
-    )
-    if snapshot is None:
-        raise ValueError(f"init is required for {problem.name}, which cannot guess the parameters")
+    params = problem.null_params() if params is None else problem.as_params(params, "params")
+    snapshot = problem.snapshot(problem.regulariser.feasible(params))
     return snapshot, jnp.ones_like(snapshot.value)
 
 
@@ -107,11 +125,11 @@ def inner_loop(
     return lax.fori_loop(0, steps if length is None else length, watched_step, (carry, records))
 
 
-def blank(shapes: PyTree, count: int) -> PyTree:
-    """Room for `count` records: NaN until written, or 0 where the dtype has no NaN."""
+def blank(shapes: PyTree, count: int, axis: int = 0) -> PyTree:
+    """Room for `count` records along an axis: NaN until written, or 0 if the dtype has none."""
 
     def room(leaf: Any) -> Array:
         fill = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0
-        return jnp.full((count, *leaf.shape), fill, leaf.dtype)
+        return xp.full((*leaf.shape[:axis], count, *leaf.shape[axis:]), fill, leaf.dtype)
 
     return jax.tree.map(room, shapes)

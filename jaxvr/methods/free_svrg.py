@@ -80,7 +80,7 @@ class FreeSVRG(ContinuingMethod):
             g = problem.svrg_gradient(state.snapshot, x, batch)
             return descend(problem, x, g, eta), accumulate(mean, x, start, share)
 
-        inputs = (problem.recall(state.snapshot, self.batches(problem, state, key, m)), shares)
+        inputs = (self.recalled_batches(problem, state, key, m), shares)
         (x, mean), records = run_steps(
             problem, step, (start, tree.zeros_like(start)), inputs, state, watch
         )

@@ -18,6 +18,7 @@ from jaxvr.methods.plain import (
 )
 from jaxvr.problems.base import Problem
 from jaxvr.problems.smoothness import Smoothness, l2_range
+from jaxvr.staging import select
 from jaxvr.tree import PyTree, Scalar, pytree, static
 
 
@@ -104,10 +105,10 @@ class Katyusha(PlainMethod):
             return couple(y, z), y, z, accumulate(mean, y, y0, share)
 
         carry = (couple(y0, z0), y0, z0, tree.zeros_like(y0))
-        inputs = (problem.recall(state.snapshot, self.batches(problem, state, key, m)), shares)
+        inputs = (self.recalled_batches(problem, state, key, m), shares)
         (_, y, z, mean), records = run_steps(problem, step, carry, inputs, state, watch)
 
         gradients, memory = problem.difference_cost * m, _Memory(y, z, age + 1)
         new = self.advanced(problem, state, tree.add(y0, mean), gradients, memory=memory)
         overshot = (self.alpha is None) & (new.snapshot.value > state.snapshot.value)
-        return tree.where(overshot, self.restart(problem, new), new), records
+        return select(overshot, self.restart(problem, new), new), records

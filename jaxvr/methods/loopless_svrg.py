@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxvr import checks
+from jaxvr import checks, staging
 from jaxvr.methods.base import Watch
 from jaxvr.methods.plain import ContinuingMethod, PlainState, common_arguments, descend, run_steps
 from jaxvr.problems.base import Problem
@@ -48,7 +48,7 @@ def loopless_svrg(
       Sebbouh, Gazagnadou, Jelassi, Bach and Gower, "Towards closing the gap between the theory and
       practice of SVRG", 2019.
     """
-    if checks.is_traced(probability):
+    if staging.is_traced(probability):
         raise TypeError("probability sets the shapes of the program, so it cannot be traced")
     probability = checks.as_positive("probability", probability)
     if probability is not None and probability > 1:
@@ -79,10 +79,11 @@ class LooplessSVRG(ContinuingMethod):
         size = round(1 / p)  # batches are drawn in blocks, since the length has no bound
 
         def draw(block: Array) -> tuple[Batch, Array | None]:
-            batches = self.batches(problem, state, jax.random.fold_in(key, 1 + block), size)
+            batches = self.recalled_batches(
+                problem, state, jax.random.fold_in(key, 1 + block), size
+            )
             t = (block * size + jnp.arange(size)).astype(state.step_size.dtype)
             decay = jnp.exp(t * max(tails, -100) / 2)
-            batches = problem.recall(state.snapshot, batches)
             return batches, state.step_size * decay if self.decreasing else None
 
         def step(carry: tuple, inputs: tuple) -> tuple:

@@ -7,14 +7,17 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxvr import checks, hardware, lanes, sampling, tree
+from jaxvr import checks, hardware, sampling, staging, tree
 from jaxvr.methods.base import Method, MethodState, Watch, blank, first_state, inner_loop
+from jaxvr.methods.stepper import StagedStepper
 from jaxvr.problems import smoothness
 from jaxvr.problems.base import Problem
+from jaxvr.problems.linear_params import pack_intercepts
 from jaxvr.problems.smoothness import Smoothness
 from jaxvr.sampling import Batch
+from jaxvr.staging import stage, xp
 from jaxvr.tree import PyTree, pytree, static
 
 _MAX_CUTS = 40
@@ -47,6 +50,7 @@ class PlainMethod(Method[PlainState]):
     # A method with a memory need not lower f in every epoch. Its ceiling is then a running mean
     # of f, in which the past has this share (Zhang and Hager's non-monotone rule).
     leniency: ClassVar[float] = 0.0
+    stepper = StagedStepper
 
     @abc.abstractmethod
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array: ...
@@ -69,23 +73,21 @@ class PlainMethod(Method[PlainState]):
         return self.step_size
 
     def init(self, problem: Problem, params: PyTree, key: Array) -> PlainState:
-        snapshot, one = first_state(problem, params)
-        scores = jnp.ones(problem.n, one.dtype) if self.by_importance else None
-        state = PlainState(snapshot, one, one, one, snapshot.value, jnp.int32(0), scores, None)
+        state = _first_state(self, problem, params)
         if self.step_size is None or self.by_importance:
             state = _measure(state, self, problem, key)
-        return self.first_memory(problem, state if self.step_size is None else self._obey(state))
+        return state
 
     def watched_epoch(
         self, problem: Problem, state: PlainState, key: Array, watch: Watch | None
     ) -> tuple[PlainState, PyTree]:
         epochs = state.epochs
         if self.step_size is not None:
-            new, records = self.attempt(problem, self._obey(state), key, watch)
+            new, records = _attempt(self, problem, state, key, watch)
         else:
-            state = _rescale(state, jnp.minimum(_RECOVERY, 1 / state.cut))
+            state = _rescale(state, xp.minimum(_RECOVERY, 1 / state.cut))
             due = (epochs & (epochs - 1) == 0) | (epochs % _MEASURE_EVERY == 0)
-            state = lanes.when(due & (epochs > 0), _measure, state, self, problem, key)
+            state = staging.when(due & (epochs > 0), _measure, state, self, problem, key)
             new, records = self._attempt_until_lower(problem, state, key, watch)
         return tree.replace(new, epochs=epochs + 1), records
 
@@ -108,6 +110,12 @@ class PlainMethod(Method[PlainState]):
             self.sampling, key, problem.n, steps, self.batch(problem), state.scores
         )
 
+    def recalled_batches(
+        self, problem: Problem, state: PlainState, key: Array, steps: int
+    ) -> Batch:
+        """`batches`, ready for `problem.svrg_gradient` with the state's snapshot."""
+        return problem.recall(state.snapshot, self.batches(problem, state, key, steps))
+
     def advanced(
         self, problem: Problem, state: PlainState, params: PyTree, gradients: Any, **changes: Any
     ) -> PlainState:
@@ -118,6 +126,8 @@ class PlainMethod(Method[PlainState]):
         return tree.replace(state, snapshot=snapshot, passes=passes, **changes)
 
     def _obey(self, state: PlainState) -> PlainState:
+        if self.step_size is None:
+            return state
         return tree.replace(state, step_size=jnp.asarray(self.given_step(state), state.cut.dtype))
 
     def _attempt_until_lower(
@@ -125,23 +135,23 @@ class PlainMethod(Method[PlainState]):
     ) -> tuple[PlainState, PyTree]:
         def attempt(carry: tuple) -> tuple:
             start, _, tries, _ = carry
-            new, records = self.attempt(problem, start, key, watch)
+            new, records = _attempt(self, problem, start, key, watch)
             value = new.snapshot.value
-            lower = (
-                value <= jnp.maximum(start.ceiling, start.snapshot.value) + 8 * start.snapshot.noise
-            )
+            ceiling = xp.maximum(start.ceiling, start.snapshot.value)
+            lower = value <= ceiling + 8 * start.snapshot.noise
             new = tree.replace(new, ceiling=value + self.leniency * (start.ceiling - value))
-            shorter = _rescale(start, jnp.where(jnp.isfinite(value), 0.5, 0.1))
-            again = self.restart(problem, tree.replace(shorter, passes=new.passes))
-            hopeless = (tries == _MAX_CUTS) | ~jnp.isfinite(start.snapshot.value)
-            return tree.where(lower, new, again), records, tries + 1, lower | hopeless
+            shorter = _rescale(start, xp.where(xp.isfinite(value), 0.5, 0.1))
+            shorter = tree.replace(shorter, passes=new.passes)
+            new = staging.cond(~lower, lambda: _restart(self, problem, shorter), new)
+            hopeless = (tries == _MAX_CUTS) | ~xp.isfinite(start.snapshot.value)
+            return new, records, tries + 1, lower | hopeless
 
         records = None
-        if watch is not None:
+        if watch is not None and not staging.is_eager():
             shapes = jax.eval_shape(lambda: self.attempt(problem, state, key, watch)[1])
             records = jax.tree.map(lambda a: a[0], blank(shapes, 1))
-        start = (state, records, jnp.int32(0), jnp.array(False))
-        return lax.while_loop(lambda carry: ~carry[-1], attempt, start)[:2]
+        start = (state, records, xp.int32(0), xp.zeros((), bool))
+        return staging.while_loop(lambda carry: ~carry[-1], attempt, start)[:2]
 
 
 class ContinuingMethod(PlainMethod):
@@ -165,14 +175,14 @@ def run_steps(
     length: Array | None = None,
 ) -> tuple[Any, PyTree]:
     """`inner_loop`, on a carry that is packed to take few kernels."""
-    pack, unpack = problem.packing(carry)
+    pack, unpack = pack_intercepts(carry, problem)
 
     def packed_step(packed: tuple, inputs: PyTree) -> tuple:
         return (pack(step(unpack(packed[0]), inputs)),)
 
     if watch is not None:
         record = watch.function
-        watch = watch._replace(function=lambda packed, state: record(unpack(packed)[0], state))
+        watch = tree.replace(watch, function=lambda packed, state: record(unpack(packed)[0], state))
     (packed,), records = inner_loop(packed_step, (pack(carry),), inputs, state, watch, length)
     return unpack(packed), records
 
@@ -195,6 +205,27 @@ def _rescale(state: PlainState, factor: Array) -> PlainState:
     return tree.replace(state, step_size=factor * state.step_size, cut=factor * state.cut)
 
 
+@stage
+def _first_state(method: PlainMethod, problem: Problem, params: PyTree) -> PlainState:
+    snapshot, one = first_state(problem, params)
+    scores = jnp.ones(problem.n, one.dtype) if method.by_importance else None
+    state = PlainState(snapshot, one, one, one, snapshot.value, jnp.int32(0), scores, None)
+    return method.first_memory(problem, method._obey(state))
+
+
+@stage
+def _attempt(
+    method: PlainMethod, problem: Problem, state: PlainState, key: Array, watch: Watch | None
+) -> tuple[PlainState, PyTree]:
+    return method.attempt(problem, method._obey(state), sampling.as_key(key), watch)
+
+
+@stage
+def _restart(method: PlainMethod, problem: Problem, state: PlainState) -> PlainState:
+    return method.restart(problem, state)
+
+
+@stage
 def _measure(state: PlainState, method: PlainMethod, problem: Problem, key: Array) -> PlainState:
     needs_beta = method.step_size is None and method.batch(problem) > 1
     constants = smoothness.measure(problem, state.snapshot, key, objective=needs_beta)

@@ -66,7 +66,7 @@ class SAGA(PlainMethod):
         return 1 / (4 * jnp.maximum(smoothness, residual + staleness))
 
     def first_memory(self, problem: Problem, state: PlainState) -> PlainState:
-        table, passes = problem.table(state.snapshot)
+        table, passes = problem.table.first(state.snapshot)
         mean = tree.subtract(state.snapshot.grad, problem.regulariser.l2_product(state.params))
         return tree.replace(state, memory=_Memory(table, mean), passes=state.passes + passes)
 
@@ -102,7 +102,7 @@ def _table_step(
     """
     rows, size = batch.rows, len(batch.rows)
     old = jax.tree.map(lambda column: take(column, rows), table)
-    change = tree.subtract(problem.table_entries(params, rows), old)
+    change = tree.subtract(problem.table.entries(params, rows), old)
     repeats = count_repeats(rows).astype(scalar_dtype(params))
 
     # Adding the change makes the write depend on the read, so XLA does not copy the table.
@@ -110,6 +110,6 @@ def _table_step(
         share = delta / repeats.reshape(-1, *[1] * (delta.ndim - 1))
         return column.at[rows].add(share, mode="promise_in_bounds")
 
-    difference = problem.table_gradient(change, batch)
-    mean_change = problem.table_gradient(change, Batch(rows, size / problem.n / repeats))
+    difference = problem.table.gradient(change, batch)
+    mean_change = problem.table.gradient(change, Batch(rows, size / problem.n / repeats))
     return difference, mean_change, jax.tree.map(write, table, change)

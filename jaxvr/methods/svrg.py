@@ -83,7 +83,7 @@ class SVRG(PlainMethod):
         if self.snapshot == "random":
             length = jax.random.randint(jax.random.fold_in(key, 1), (), 0, m, jnp.int32)
         mean = tree.zeros_like(start) if self.snapshot == "mean" else None
-        batches = problem.recall(state.snapshot, self.batches(problem, state, key, m))
+        batches = self.recalled_batches(problem, state, key, m)
         (x, mean), records = run_steps(problem, step, (start, mean), batches, state, watch, length)
 
         x = x if mean is None else tree.add(first, mean)

@@ -1,12 +1,14 @@
 """Turning the traced values that a loss closes over into inputs of the problem."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxvr import checks
+from jaxvr import constants, staging
+from jaxvr.products import at_full_precision
 
 
 def hoist(function: Callable, *example_arguments: Any) -> tuple[Callable, list]:
@@ -15,8 +17,9 @@ def hoist(function: Callable, *example_arguments: Any) -> tuple[Callable, list]:
     Otherwise `vmap` and `grad` would not see them as part of the problem. If nothing traced was
     captured, the function is returned as it is, so that its compilations are still found.
     """
-    traced, shape = jax.make_jaxpr(function, return_shape=True)(*example_arguments)
-    if not checks.is_traced(traced.consts):
+    call = functools.partial(at_full_precision, lambda *arguments: function(*arguments))
+    traced, shape = jax.make_jaxpr(call, return_shape=True)(*example_arguments)
+    if not staging.is_traced(traced.consts):
         return function, []
     jaxpr, structure = traced.jaxpr, jax.tree.structure(shape)
 
@@ -26,4 +29,4 @@ def hoist(function: Callable, *example_arguments: Any) -> tuple[Callable, list]:
             structure, jaxpr_as_fun(ClosedJaxpr(jaxpr, captured))(*jax.tree.leaves(arguments))
         )
 
-    return hoisted, list(traced.consts)
+    return constants.as_pytree(hoisted), list(traced.consts)

@@ -1,27 +1,34 @@
 """A problem's snapshot."""
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxvr.tree import PyTree, pytree
 
 
-@pytree
-class Evaluation:
-    """All that one pass over the data finds out about a point."""
+class Rounded:
+    """A value, with the magnitude of the terms that add up to it."""
 
-    params: PyTree
     value: Array
-    grad: PyTree  # of the loss and the l2 term
-    magnitude: Array  # of the terms that add up to `value`
-    memory: PyTree  # of the examples; only the problem reads it
+    magnitude: Array
 
     @property
     def noise(self) -> Array:
         """The rounding error of `value`."""
-        return 4 * jnp.finfo(self.value.dtype).eps * self.magnitude
+        return 4 * float(np.finfo(self.value.dtype).eps) * self.magnitude
 
     @property
     def margin(self) -> Array:
         """A change in `value` that rounding cannot explain, even where predictions cancel."""
-        return jnp.finfo(self.value.dtype).eps ** 0.5 * self.magnitude
+        return float(np.finfo(self.value.dtype).eps) ** 0.5 * self.magnitude
+
+
+@pytree
+class Evaluation(Rounded):
+    """All that one pass over the data finds out about a point."""
+
+    params: PyTree
+    value: Array
+    grad: PyTree  # This is the gradient of the loss and the l2 term.
+    magnitude: Array
+    memory: PyTree  # Only the problem reads this memory of the examples.

@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
-from jaxvr import checks, estimator, frames, hardware, narrowing, tree
+from jaxvr import checks, constants, estimator, frames, hardware, narrowing, sampling, staging, tree
 from jaxvr.matrices.dense import to_device
 from jaxvr.problems import closures
-from jaxvr.problems.autodiff_hessian import AutodiffHessian
-from jaxvr.problems.base import Problem, scalar_dtype
+from jaxvr.problems.base import Problem, Table, scalar_dtype
 from jaxvr.problems.evaluation import Evaluation
-from jaxvr.problems.line_search import Line, Move
 from jaxvr.problems.regulariser import Regulariser, as_regulariser
+from jaxvr.products import at_full_precision, matmul
 from jaxvr.sampling import Batch, take
 from jaxvr.tree import PyTree, Scalar, pytree, static
 
 _CHUNK = 2**18  # entries of the data that a full pass holds at a time: they stay in cache
+_TRACE_PROBES = 8
 
 
 def finite_sum(
@@ -72,14 +73,20 @@ def finite_sum(
         frames.require_preserved(name, source, array, dtype, weights, narrowing.VALUE_SHARE)
         leaf, finite = to_device(name, array, dtype)
         sound = checks.require_finite_rows(name, finite, weights)
-        if checks.is_traced(sound):
+        if staging.is_traced(sound):
             weights = jnp.where(
                 sound, jnp.ones(len(array)) if weights is None else weights, jnp.nan
             )
         leaves.append(leaf)
     narrowed = any(a.dtype == np.float64 != b.dtype for a, b in zip(arrays, leaves, strict=True))
     weights, regulariser = jax.device_put((weights, as_regulariser(l2, l1, penalty)))
-    return FiniteSum(jax.tree.unflatten(structure, leaves), weights, regulariser, loss, narrowed)
+    return FiniteSum(
+        jax.tree.unflatten(structure, leaves),
+        weights,
+        regulariser,
+        constants.as_pytree(loss),
+        narrowed,
+    )
 
 
 @pytree
@@ -89,7 +96,7 @@ class FiniteSum(Problem):
     data: PyTree
     weights: Array | None
     regulariser: Regulariser
-    example_loss: Callable[..., Array] = static()
+    example_loss: Callable[..., Array]
     narrowed: bool = static()
     usable: Array | None = None
     captured: tuple = ()  # further arguments of the loss
@@ -105,30 +112,20 @@ class FiniteSum(Problem):
         def as_leaf(leaf: Any) -> Array:
             leaf = checks.as_array(name, leaf)
             dtype = leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else np.float64
-            return jnp.asarray(leaf, jax.dtypes.canonicalize_dtype(dtype))
+            return checks.on_device(leaf, jax.dtypes.canonicalize_dtype(dtype))
 
         params = checks.map_arrays(as_leaf, params)
         if tree.size(params) == 0:
             raise ValueError(f"{name} must hold at least one parameter")
         return params
 
-    def with_captured_values(self, params: PyTree) -> "FiniteSum":
-        if params is None or self.captured:
-            return self
-        example = jax.eval_shape(
-            lambda data: tree.widen(jax.tree.map(lambda a: a[0], data)), self.data
-        )
-        with jax.default_matmul_precision(hardware.full_precision()):
-            loss, values = closures.hoist(self.example_loss, tree.widen(params), example)
-        return tree.replace(self, example_loss=loss, captured=(values,)) if values else self
-
     def row_losses(self, params: PyTree) -> Array:
         return self.over_chunks(None, params, lambda rows: self.losses(tree.widen(params), rows))[1]
 
-    def mean_loss(self, params: PyTree) -> Array:
+    def _mean_loss(self, params: PyTree) -> Array:
         return self.over_chunks(lambda *chunk: self.total(tree.widen(params), *chunk)[0], params)[0]
 
-    def loss_grad(self, params: PyTree, batch: Batch | None) -> PyTree:
+    def _loss_grad(self, params: PyTree, batch: Batch | None) -> PyTree:
         def grad(rows: Array, weights: Array) -> PyTree:
             return jax.grad(self.total, has_aux=True)(tree.widen(params), rows, weights)[0]
 
@@ -136,8 +133,8 @@ class FiniteSum(Problem):
             return self.over_chunks(grad, params)[0]
         return grad(batch.rows, self.batch_weights(batch, scalar_dtype(params)))
 
-    def grad_difference(self, snapshot: Evaluation, params: PyTree, batch: Batch) -> PyTree:
-        grads = self.loss_grad(params, batch), self.loss_grad(snapshot.params, batch)
+    def _grad_difference(self, snapshot: Evaluation, params: PyTree, batch: Batch) -> PyTree:
+        grads = self._loss_grad(params, batch), self._loss_grad(snapshot.params, batch)
         return estimator.gradient_difference(*grads)
 
     def snapshot(self, params: PyTree) -> Evaluation:
@@ -149,49 +146,66 @@ class FiniteSum(Problem):
         grad = tree.add(grad, self.regulariser.l2_product(params))
         return Evaluation(params, loss + penalty, grad, magnitude + jnp.abs(penalty), None)
 
-    def table(self, snapshot: Evaluation) -> tuple[PyTree, Scalar]:
-        count = tree.size(snapshot.grad)
-        size = 2 * self.n * count * snapshot.value.dtype.itemsize  # an epoch makes a second
-        checks.require_memory(f"saga's table of {self.n:,} gradients of {count:,} parameters", size)
-        return self.table_entries(snapshot.params, jnp.arange(self.n, dtype=jnp.int32)), 1
+    @property
+    def table(self) -> Table:
+        return Table(self._first_entries, self._entries, self._mean_entry)
 
-    def table_entries(self, params: PyTree, rows: Array) -> PyTree:
+    def hessian_product(self, snapshot: Evaluation, v: PyTree) -> PyTree:
+        return jax.jvp(self.grad, (tree.widen(snapshot.params),), (v,))[1]
+
+    def example_smoothness(self, snapshot: Evaluation, key: Array) -> tuple[Array, Scalar]:
+        """An estimate of each weighted example's trace, which bounds its largest curvature."""
+        w, unravel = ravel_pytree(tree.widen(snapshot.params))
+        probes = min(len(w), _TRACE_PROBES)
+        vectors = sampling.signs(key, (probes, len(w)), w.dtype)
+        if probes == len(w):
+            vectors = jnp.eye(probes, dtype=w.dtype) * probes**0.5
+        forms = self.row_forms(unravel(w), jax.vmap(unravel)(vectors))
+        return self.row_weights(w.dtype) * forms, probes
+
+    def row_forms(self, params: PyTree, vectors: PyTree) -> Array:
+        """|vᵀHᵢv| for each example's Hessian, averaged over the stacked vectors v."""
+
+        def each(rows: Array) -> Array:
+            return jnp.abs(jax.vmap(lambda v: self.derivatives(params, rows, v)[2])(vectors)).mean(
+                0
+            )
+
+        return self.over_chunks(None, params, each, len(jax.tree.leaves(vectors)[0]))[1]
+
+    def derivatives(self, params: PyTree, rows: Array, v: PyTree) -> tuple[Array, Array, Array]:
+        """Each of these rows' loss, and its first and second derivatives along v."""
+
+        def first(w: PyTree) -> tuple[Array, Array]:
+            return jax.jvp(lambda w: self.losses(w, rows), (w,), (v,))
+
+        (loss, slope), (_, curvature) = jax.jvp(first, (params,), (v,))
+        return loss, slope, curvature
+
+    def _first_entries(self, snapshot: Evaluation) -> tuple[PyTree, Scalar]:
+        count = tree.size(snapshot.grad)
+        size = 2 * self.n * count * snapshot.value.dtype.itemsize  # An epoch makes a second.
+        checks.require_memory(f"saga's table of {self.n:,} gradients of {count:,} parameters", size)
+        return self._entries(snapshot.params, jnp.arange(self.n, dtype=jnp.int32)), 1
+
+    def _entries(self, params: PyTree, rows: Array) -> PyTree:
         grad = jax.grad(lambda w, row: self.losses(w, row[None])[0])
         return jax.vmap(grad, (None, 0))(tree.widen(params), rows)
 
-    def table_gradient(self, entries: PyTree, batch: Batch) -> PyTree:
+    def _mean_entry(self, entries: PyTree, batch: Batch) -> PyTree:
         def mean(leaf: Array) -> Array:
-            return jnp.tensordot(
-                self.batch_weights(batch, leaf.dtype), leaf, 1, precision=hardware.full_precision()
-            )
+            flat = matmul(self.batch_weights(batch, leaf.dtype), leaf.reshape(len(leaf), -1))
+            return flat.reshape(leaf.shape[1:])
 
         return jax.tree.map(mean, entries)
-
-    def line_search(self, snapshot: Evaluation, line: Line) -> Move:
-        def along(t: Array) -> tuple[Array, Array, Evaluation]:
-            trial = self.snapshot(line.at(t))
-            return (
-                trial.value - snapshot.value,
-                tree.dot(trial.grad, line.direction) + line.chord,
-                trial,
-            )
-
-        t, best, found, trials = line.search(along, snapshot.margin, accuracy=0.3, at_zero=snapshot)
-        return Move(found, best, -t * line.slope / 2, trials)
-
-    def hessian(self, snapshot: Evaluation) -> AutodiffHessian:
-        return AutodiffHessian(self, tree.widen(snapshot.params))
-
-    def example_smoothness(self, snapshot: Evaluation, key: Array) -> tuple[Array, Scalar]:
-        return self.hessian(snapshot).row_traces(key)
 
     def losses(self, params: PyTree, rows: Array) -> Array:
         """The unweighted loss of each of these rows."""
         if (usable := self.usable_rows()) is not None:
             rows = jnp.where(take(usable, rows), rows, jnp.argmax(usable).astype(rows.dtype))
         examples = tree.widen(jax.tree.map(lambda leaf: take(leaf, rows), self.data))
-        with jax.default_matmul_precision(hardware.full_precision()):
-            losses = jax.vmap(lambda e: self.example_loss(params, e, *self.captured))(examples)
+        each = jax.vmap(self.example_loss, (None, 0, *[None] * len(self.captured)))
+        losses = at_full_precision(each, params, examples, *self.captured)
         if not hasattr(losses, "shape") or losses.size != len(rows):
             shape = jax.tree.map(lambda leaf: leaf.shape[1:], losses)
             raise ValueError(f"loss must return one number for an example, not shape {shape}")
@@ -230,4 +244,13 @@ class FiniteSum(Problem):
         starts = size * jnp.arange(chunks, dtype=jnp.int32)
         zero = tree.zeros_like(jax.eval_shape(visit, jnp.int32(0))[0])
         total, rows = lax.scan(accumulate, zero, starts)
-        return total, None if rows is None else rows.reshape(-1)[: self.n]
+        return total, None if rows is None else rows.reshape(-1, *rows.shape[2:])[: self.n]
+
+
+def with_captured_values(problem: Problem, params: PyTree) -> Problem:
+    """The same problem, holding as data any traced values that a finite sum's loss closes over."""
+    if not isinstance(problem, FiniteSum) or params is None or problem.captured:
+        return problem
+    example = jax.eval_shape(lambda: tree.widen(jax.tree.map(lambda a: a[0], problem.data)))
+    loss, values = closures.hoist(problem.example_loss, tree.widen(params), example)
+    return tree.replace(problem, example_loss=loss, captured=(values,)) if values else problem

@@ -11,7 +11,8 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
-from jaxvr import checks, frames, hardware, matrices
+from jaxvr import checks, frames, matrices, staging
+from jaxvr.products import matmul
 from jaxvr.tree import PyTree
 
 
@@ -63,7 +64,7 @@ class LinearParams(_Pair):
             z = _sparse_product(X, coef.reshape(-1, X.shape[-1]).T)
             z = z.T.reshape(coef.shape[:-1] + X.shape[:-1])
         else:
-            z = jnp.inner(coef, X.astype(coef.dtype), precision=hardware.full_precision())
+            z = matmul(coef, X.astype(coef.dtype).T)
         return z + jnp.expand_dims(self.intercept, range(1 - X.ndim, 0))
 
     def in_order_of(self, name: str, columns: frames.Columns) -> Self:
@@ -86,7 +87,7 @@ class LinearParams(_Pair):
     def _unflatten(cls, names: _Names, parts: Any) -> Self:
         params = cls(*parts)
         # A traced function is reused for other names, so it must neither see nor return these.
-        if names.columns is None or checks.is_traced(tuple(params)):
+        if names.columns is None or staging.is_traced(tuple(params)):
             return params
         return frames.with_columns(params, names.columns)
 
@@ -118,7 +119,7 @@ def _sparse_product(X: Any, columns: Array) -> Array:
     """X·columns, in which a NaN or an infinity in X counts as it does in a dense product."""
     dtype = checks.float_dtype(columns.dtype)
     if scipy.sparse.issparse(X):
-        if not checks.is_traced(columns):  # scipy compiles nothing
+        if not staging.is_traced(columns):  # scipy compiles nothing
             return jnp.asarray(X.astype(dtype, copy=False) @ np.asarray(columns, dtype))
         X = X.tocoo()
         X = BCOO((jnp.asarray(X.data, dtype), jnp.stack(X.coords, axis=1)), shape=X.shape)
@@ -130,7 +131,7 @@ def linear_params(coef: Any, intercept: Any, outputs: tuple[int, ...]) -> Linear
     return (MulticlassParams if outputs else LinearParams)(coef, intercept)
 
 
-def pack_intercepts(carry: PyTree, fitted: bool) -> tuple[Callable, Callable]:
+def pack_intercepts(carry: PyTree, problem: Any) -> tuple[Callable, Callable]:
     """Functions that stack the intercepts in a loop's carry, or drop fixed ones, and undo that.
 
     Each would otherwise take a kernel in every step, and XLA runs a loop of more than eight kernels
@@ -139,6 +140,10 @@ def pack_intercepts(carry: PyTree, fitted: bool) -> tuple[Callable, Callable]:
     flatten = functools.partial(jax.tree.flatten, is_leaf=lambda x: isinstance(x, LinearParams))
     nodes, structure = flatten(carry)
     linear = [i for i, node in enumerate(nodes) if isinstance(node, LinearParams)]
+
+    if not linear:
+        return (lambda carry: carry), (lambda packed: packed)
+    fitted = problem.fit_intercept
 
     def pack(carry: PyTree) -> tuple:
         parts = flatten(carry)[0]

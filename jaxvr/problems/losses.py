@@ -1,24 +1,36 @@
 """Losses of a linear model's predictions z, with their derivatives, for all rows at once."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import xlogy
 
-_FAR = 1e4  # a prediction this far out has no loss or curvature left, in any precision
-_ESCAPING = 0.9  # at 1, the linearised derivative changes sign
+from jaxvr.tree import pytree, static
+
+_FAR = 1e4  # A prediction this far out has no loss or curvature left, in any precision.
+ESCAPING = 0.9  # At 1, the linearised derivative changes sign.
 
 
-@dataclasses.dataclass(frozen=True)
 class Loss:
-    """ℓ(z, y). A subclass needs only `value`; the rest defaults to automatic differentiation."""
+    """ℓ(z, y), for all rows at once: z has shape (n, *outputs). It must be a pytree.
+
+    A subclass needs only `value`, and may declare more of what is known about it.
+    """
 
     name: ClassVar[str] = "linear_model"
-    floor: ClassVar[float] = -jnp.inf  # a lower bound on ℓ
-    convex: ClassVar[bool] = True
+    convex: ClassVar[bool] = False  # If so, a line search needs only slopes.
+    finite_everywhere: ClassVar[bool] = False  # If not, the start shows where its domain is.
+    quadratic: ClassVar[bool] = False  # If so, the Hessian is measured only once.
+    classifies: ClassVar[bool] = False  # If so, it has `separates`.
+    shift_invariant: ClassVar[bool] = False  # Adding one number to all outputs changes nothing.
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The shape of one row's prediction. Several need `hessian_product` and `coupling`."""
+        return ()
 
     def value(self, z: Array, y: Array) -> Array:
         raise NotImplementedError
@@ -33,6 +45,14 @@ class Loss:
     def hessian_product(self, z: Array, y: Array, dz: Array) -> Array:
         return self.curvature(z, y) * dz
 
+    def coupling(self, z: Array, y: Array) -> Array:
+        """p, where the Hessian of a row is −pₖpₗ between two different outputs."""
+        return jnp.zeros_like(z)
+
+    def least_value(self, y: Array) -> Any:
+        """The loss of a perfect fit: a number, or one for each row."""
+        return -jnp.inf
+
     def best_constant(self, y: Array, weights: Array | None) -> Array | None:
         """The one prediction that fits all rows best, if it has a closed form."""
         return None
@@ -41,29 +61,43 @@ class Loss:
         """Send to infinity the predictions that a Newton step dz pushes down an endless tail.
 
         Their curvature vanishes on the way, so it must not count as holding the solution back.
-        The result may only lower the loss. Losses with no such tail return z itself.
+        The result may only lower the loss.
         """
-        return z
+        slope, far = self.derivative(z, y), z + _FAR * jnp.sign(dz)
+        turns = (slope * dz < 0) & (self.curvature(z, y) * jnp.abs(dz) > ESCAPING * jnp.abs(slope))
+        return jnp.where(turns & (self.derivative(far, y) == 0), far, z)
 
     def separates(self, z: Array, y: Array) -> Array:
-        """Whether each row is classified correctly; False for a loss that does not classify."""
+        """Whether each row is classified correctly."""
         return jnp.zeros(len(z), bool)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Custom(Loss):
-    function: Callable[[Array, Array], Array]
+    """A function of one row's prediction and target, and of any traced values that it captured."""
 
-    convex = False  # as far as is known
+    function: Callable[..., Array]
+    captured: tuple = ()
 
     def value(self, z: Array, y: Array) -> Array:
-        return jax.vmap(self.function)(z, y).reshape(z.shape).astype(z.dtype)
+        losses = jax.vmap(lambda z, y: self.function(z, y, *self.captured))(z, y)
+        return losses.reshape(z.shape).astype(z.dtype)
 
 
-class Squared(Loss):
+class _Likelihood(Loss):
+    """A convex loss that is 0 for a perfect fit."""
+
+    convex = finite_everywhere = True
+
+    def least_value(self, y: Array) -> Any:
+        return 0.0
+
+
+@pytree
+class Squared(_Likelihood):
     """½(z − y)²."""
 
-    name, floor = "least_squares", 0.0
+    name, quadratic = "least_squares", True
 
     def value(self, z: Array, y: Array) -> Array:
         return (z - y) ** 2 / 2
@@ -71,14 +105,18 @@ class Squared(Loss):
     def derivative(self, z: Array, y: Array) -> Array:
         return z - y
 
+    def saturate(self, z: Array, y: Array, dz: Array) -> Array:
+        return z
+
     def best_constant(self, y: Array, weights: Array | None) -> Array:
         return _mean(y, weights)
 
 
-class Logistic(Loss):
+@pytree
+class Logistic(_Likelihood):
     """log(1 + exp(−yz)), for y = ±1."""
 
-    name, floor = "logistic", 0.0
+    name, classifies = "logistic", True
 
     def value(self, z: Array, y: Array) -> Array:
         return _softplus(-y * z)
@@ -94,18 +132,26 @@ class Logistic(Loss):
         return jnp.log(_mean(1 + y, weights) / _mean(1 - y, weights))
 
     def saturate(self, z: Array, y: Array, dz: Array) -> Array:
-        return jnp.where(jax.nn.sigmoid(y * z) * y * dz > _ESCAPING, z + y * _FAR, z)
+        return jnp.where(jax.nn.sigmoid(y * z) * y * dz > ESCAPING, z + y * _FAR, z)
 
     def separates(self, z: Array, y: Array) -> Array:
         return y * z > 0
 
 
-@dataclasses.dataclass(frozen=True)
-class Multinomial(Loss):
+@pytree
+class Multinomial(_Likelihood):
     """log Σₖ exp(zₖ) − z_y."""
 
-    name, floor = "multinomial", 0.0
-    classes: int
+    classes: int = static()
+
+    name, classifies, shift_invariant = "multinomial", True, True
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.classes,)
+
+    def coupling(self, z: Array, y: Array) -> Array:
+        return jax.nn.softmax(z)
 
     def _is_label(self, y: Array) -> Array:
         return y[:, None] == jnp.arange(self.classes, dtype=y.dtype)[None]
@@ -139,17 +185,21 @@ class Multinomial(Loss):
         return logits - logits.mean()
 
     def saturate(self, z: Array, y: Array, dz: Array) -> Array:
-        falling = self._relative_change(jax.nn.softmax(z), y, dz) < -_ESCAPING
+        falling = self._relative_change(jax.nn.softmax(z), y, dz) < -ESCAPING
         return jnp.where(falling & ~self._is_label(y), z - _FAR, z)
 
     def separates(self, z: Array, y: Array) -> Array:
         return (self._is_label(y) | (self._versus_label(z, y) < 0)).all(axis=1)
 
 
-class Poisson(Loss):
+@pytree
+class Poisson(_Likelihood):
     """exp(z) − yz."""
 
     name = "poisson"
+
+    def least_value(self, y: Array) -> Array:
+        return y - xlogy(y, y)
 
     def value(self, z: Array, y: Array) -> Array:
         return jnp.exp(z) - y * z
@@ -161,13 +211,17 @@ class Poisson(Loss):
         return jnp.log(_mean(y, weights))
 
     def saturate(self, z: Array, y: Array, dz: Array) -> Array:
-        return jnp.where((y == 0) & (dz < -_ESCAPING), z - _FAR, z)
+        return jnp.where((y == 0) & (dz < -ESCAPING), z - _FAR, z)
 
 
-class SoftplusPoisson(Loss):
+@pytree
+class SoftplusPoisson(_Likelihood):
     """μ − y·log μ, for the rate μ = log(1 + exp(z))."""
 
     name = "poisson"
+
+    def least_value(self, y: Array) -> Array:
+        return y - xlogy(y, y)
 
     def value(self, z: Array, y: Array) -> Array:
         # Far to the left μ underflows, and log μ = z − exp(z)/2 to the last digit.
@@ -183,7 +237,7 @@ class SoftplusPoisson(Loss):
         return rate + jnp.log(-jnp.expm1(-rate))
 
     def saturate(self, z: Array, y: Array, dz: Array) -> Array:
-        return jnp.where((y == 0) & (jax.nn.sigmoid(-z) * dz < -_ESCAPING), z - _FAR, z)
+        return jnp.where((y == 0) & (jax.nn.sigmoid(-z) * dz < -ESCAPING), z - _FAR, z)
 
 
 @jax.custom_jvp

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxvr import checks, frames, matrices, narrowing
+from jaxvr import checks, constants, frames, matrices, narrowing, staging
 from jaxvr.checks import Array
-from jaxvr.penalties import Box
-from jaxvr.problems import losses
+from jaxvr.penalties import Box, box
+from jaxvr.problems import closures, losses
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.regulariser import Regulariser, as_regulariser
 
@@ -81,7 +80,7 @@ def logistic(
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
         xp = checks.namespace(y, counts)
         valid = ((y == 1) | (y == 0) | ~counts).all() | ((abs(y) == 1) | ~counts).all()
-        if not checks.is_traced(valid) and not valid:
+        if not staging.is_traced(valid) and not valid:
             raise ValueError(
                 f"y must hold the labels {{0, 1}}, {{-1, 1}} or booleans, but it holds "
                 f"{_labels(y[counts])}. For more than two classes, use jaxvr.multinomial."
@@ -112,15 +111,15 @@ def multinomial(
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
         count = checks.as_count("classes", classes, least=2)
-        if count is None and checks.is_traced(y):
+        if count is None and staging.is_traced(y):
             raise TypeError("classes must be given when y is traced, since it sets the shapes")
-        count = count or max(2, int((y if checks.is_traced(counts) else y[counts]).max()) + 1)
+        count = count or max(2, int((y if staging.is_traced(counts) else y[counts]).max()) + 1)
         checks.require_memory(
             f"y with {len(y):,} rows and {count:,} classes",
             40 * len(y) * count,
             ". Number the classes from 0, as np.unique(y, return_inverse=True)[1] does.",
         )
-        labels = y if checks.is_traced(y) else y.astype(float)  # float32 would round `count`
+        labels = y if staging.is_traced(y) else y.astype(float)  # float32 would round `count`
         valid = ((labels >= 0) & (labels < count) & (labels % 1 == 0)) | ~counts
         y = checks.require_rows("y", y, valid, f"hold whole numbers from 0 to {count - 1}")
         _require_two_classes(y, counts, intercept)
@@ -150,7 +149,7 @@ def poisson(
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
         y = checks.require_rows("y", y, (y >= 0) | ~counts, "hold non-negative counts")
-        if intercept and not checks.is_traced((y, counts)) and not y[counts].any():
+        if intercept and not staging.is_traced((y, counts)) and not y[counts].any():
             raise ValueError("y is 0 in every row, so the best intercept is minus infinity")
         return links[link], y
 
@@ -158,7 +157,7 @@ def poisson(
 
 
 def linear_model(
-    loss: Callable[[jax.Array, jax.Array], jax.Array],
+    loss: Callable[[jax.Array, jax.Array], jax.Array] | losses.Loss,
     X: Any,
     y: Any,
     l2: Any = 0.0,
@@ -170,24 +169,28 @@ def linear_model(
 ) -> LinearModel:
     """A linear model with any smooth `loss(z, y)` of one row's prediction and target.
 
-    A row of `y` may hold several numbers, such as successes and trials. The promise of `converged`
-    needs a loss that is convex in z. The other arguments are as in `least_squares`.
+    `loss` may also be a `jaxvr.Loss`, which can declare what is known of it. A row of `y` may hold
+    several numbers, such as successes and trials. The promise of `converged` needs a loss that is
+    convex in z. The other arguments are as in `least_squares`.
 
     Examples:
       >>> problem = jaxvr.linear_model(optax.huber_loss, [[1], [2], [3], [1]], [2, 4, 6, 100])
       >>> print(f"{jaxvr.solve(problem).params.coef[0]:.2f}")
       2.07
     """
-    if not callable(loss):
+    if not (callable(loss) or isinstance(loss, losses.Loss)):
         raise TypeError(f"loss must be a function of (z, y), not {type(loss).__name__}")
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        z, row = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((), y.shape[1:]))
-        if (shape := jax.eval_shape(loss, z, row).shape) != ():
+        if isinstance(loss, losses.Loss):
+            return constants.as_pytree(loss), y
+        z, row = (jax.ShapeDtypeStruct(shape, y.dtype) for shape in ((), y.shape[1:]))
+        if (shape := jax.eval_shape(lambda z, y: loss(z, y), z, row).shape) != ():
             raise ValueError(
                 f"loss must return one number for a row, not an array of shape {shape}"
             )
-        return losses.Custom(loss), y
+        function, captured = closures.hoist(constants.as_pytree(loss), z, row)
+        return losses.Custom(function, (captured,) if captured else ()), y
 
     return _build(
         encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept, wide_targets=True
@@ -220,7 +223,7 @@ def _build(
     if not (wide_targets and y.ndim > 1 and len(y) == n and y.shape[1:] != (1,)):
         y = checks.as_column("y", y, n)
     loss, y = encode(_clean("y", y, weights, dtype), counts)
-    outputs = (loss.classes,) if isinstance(loss, losses.Multinomial) else ()
+    outputs = loss.outputs
     if offset is not None:
         offset = _clean("offset", _as_offset(offset, (n, *outputs)), weights, dtype)
     regulariser = _fitted_to(regulariser, (d, *outputs), dtype)
@@ -231,9 +234,7 @@ def _build(
     y = checks.namespace(y, sound).where(sound, y, np.nan).astype(dtype)
     y, weights, offset, regulariser = jax.device_put((y, weights, offset, regulariser))
     narrowed = X.dtype == np.float64 and dtype == np.float32
-    problem = LinearModel(
-        matrix, y, weights, offset, regulariser, loss, outputs, bool(intercept), narrowed
-    )
+    problem = LinearModel(matrix, y, weights, offset, regulariser, loss, bool(intercept), narrowed)
     return frames.with_columns(problem, frames.labels(given))
 
 
@@ -246,7 +247,7 @@ def _clean(name: str, rows: Array, weights: Array | None, dtype: np.dtype) -> Ar
     sound = checks.require_finite_rows(name, checks.finite_rows(rows), weights)
     if weights is not None:
         rows = xp.where(xp.abs(rows) < np.finfo(dtype).max, rows, 0)
-    return xp.where(sound, rows, np.nan) if checks.is_traced(sound) else rows
+    return xp.where(sound, rows, np.nan) if staging.is_traced(sound) else rows
 
 
 def _as_offset(offset: Any, shape: tuple[int, ...]) -> Array:
@@ -284,7 +285,7 @@ def _fitted_to(regulariser: Regulariser, shape: tuple[int, ...], dtype: np.dtype
         return per_coefficient(name, strength, shape).astype(dtype)
 
     if isinstance(penalty := regulariser.penalty, Box):
-        penalty = Box(*(per_coefficient(b, getattr(penalty, b), shape) for b in ("lower", "upper")))
+        penalty = box(*(per_coefficient(b, getattr(penalty, b), shape) for b in ("lower", "upper")))
     elif penalty is not None:  # so that a misfit is found here
         jax.eval_shape(
             lambda w: penalty.value(penalty.prox(w, 1.0)), jax.ShapeDtypeStruct(shape, dtype)
@@ -294,7 +295,7 @@ def _fitted_to(regulariser: Regulariser, shape: tuple[int, ...], dtype: np.dtype
 
 
 def _require_two_classes(y: Array, counts: Array, intercept: bool) -> None:
-    if intercept and not checks.is_traced((y, counts)) and np.ptp(y[counts]) == 0:
+    if intercept and not staging.is_traced((y, counts)) and np.ptp(y[counts]) == 0:
         raise ValueError(
             f"y has only one class, {_labels(y[counts])}, so the best intercept is infinite"
         )

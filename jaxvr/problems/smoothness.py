@@ -1,5 +1,7 @@
 """The curvature constants from which plain methods take their steps."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -32,6 +34,17 @@ class Smoothness(NamedTuple):
         return residual + (1 - 1 / size) * self.objective, residual
 
 
+def operator_norm(product: Callable[[PyTree], PyTree], start: PyTree, steps: int) -> Array:
+    """Power iteration, which approaches the operator's norm from below."""
+
+    def step(_: int, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+        v, norm = carry
+        image = product(tree.scale(1 / jnp.maximum(norm, jnp.finfo(norm.dtype).tiny), v))
+        return image, tree.norm(image)
+
+    return lax.fori_loop(0, steps, step, (start, tree.norm(start)))[1]
+
+
 def l2_range(problem: Problem, params: PyTree) -> tuple[Array, Array]:
     """The least and the greatest l2 strength of any parameter that is fitted."""
     leaves = jax.tree.leaves(problem.fitted(problem.regulariser.l2_like(params)))
@@ -51,16 +64,8 @@ def measure(
     if not objective:
         return Smoothness(examples, examples.mean(), alpha, jnp.asarray(passes, examples.dtype))
 
-    hessian = problem.hessian(snapshot)
-
-    def power_step(_: int, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        v, norm = carry
-        image = hessian.product(tree.scale(1 / norm, v))
-        return image, tree.norm(image)
-
     v = jax.tree.map(lambda g: sampling.noise(key, g.shape, 4).astype(g.dtype) - 0.4, snapshot.grad)
-    _, largest = lax.fori_loop(0, _POWER_STEPS, power_step, (v, tree.norm(v)))
-    passes += _POWER_STEPS * hessian.pass_cost
-    # Power iteration approaches β from below.
+    largest = operator_norm(functools.partial(problem.hessian_product, snapshot), v, _POWER_STEPS)
+    passes += _POWER_STEPS * (problem.difference_cost - 1)  # Stored curvatures cost no gradient.
     beta = jnp.fmin(1.2 * jnp.where(largest > 0, largest, jnp.inf), examples.mean())
     return Smoothness(examples, beta, alpha, jnp.asarray(passes, examples.dtype))

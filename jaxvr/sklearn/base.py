@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxvr
-from jaxvr import checks
+from jaxvr import checks, frames
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import default_tol
 from jaxvr.problems.linear import LinearModel
@@ -46,6 +46,8 @@ class LinearEstimator(BaseEstimator):
     def _validate(self, X: Any, y: Any, sample_weight: Any, **options: Any) -> tuple:
         """X, y and a weight for each row."""
         checks.require_choice("fit_intercept", self.fit_intercept, (False, True))
+        if frames.is_frame(X):
+            frames.require_numbers("X", X)
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=_DTYPES, **options)
         weights = checks.as_array("sample_weight", 1 if sample_weight is None else sample_weight)
         weights = np.asarray(weights, float) if weights.ndim else np.full(len(y), float(weights))

@@ -1,18 +1,18 @@
-"""A sweep's axes: checking their values, and putting one of each into a lane's plan."""
+"""A sweep's axes: checking their values, and putting one of each into a lane's task."""
 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxvr import checks, tree
-from jaxvr.driver.loop import Plan
+from jaxvr import checks, staging, tree
+from jaxvr.driver.loop import Task
 from jaxvr.penalties import Box
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.models import per_coefficient
 from jaxvr.problems.regulariser import as_regulariser
+from jaxvr.staging import xp
 from jaxvr.sweeps import rows
 from jaxvr.tree import PyTree
 
@@ -26,14 +26,14 @@ class Axis(NamedTuple):
     held_out: Any = None  # for each value, the rows that validate it
 
 
-def as_axes(plan: Plan, given: dict[str, Any]) -> dict[str, Axis]:
+def as_axes(task: Task, given: dict[str, Any]) -> dict[str, Axis]:
     """The checked axes, in the order given."""
-    problem = plan.problem
-    possible = [*_inputs(plan.method), *PENALTIES, *_penalty_inputs(plan)]
+    problem = task.problem
+    possible = [*_inputs(task.method), *PENALTIES, *_penalty_inputs(task)]
     possible += ["y"] * isinstance(problem, LinearModel) + [*WEIGHTINGS, "seeds"]
     for name in given:
         if name not in possible:
-            static = name not in ("init", "epoch") and hasattr(plan.method, name)
+            static = name not in ("init", "epoch") and hasattr(task.method, name)
             cause = "is fixed in the compiled program, so loop over it" if static else "is unknown"
             raise TypeError(
                 f"sweep has no axis {name!r}: it {cause}. The axes here are {', '.join(possible)}."
@@ -42,7 +42,7 @@ def as_axes(plan: Plan, given: dict[str, Any]) -> dict[str, Axis]:
         as_regulariser(0.0, 1.0, problem.regulariser.penalty)  # refuses penalties that bar l1
 
     strengths = problem.regulariser.l2, problem.regulariser.l1
-    alone = given.keys() & PENALTIES == {"scale"} and not checks.is_traced(strengths)
+    alone = given.keys() & PENALTIES == {"scale"} and not staging.is_traced(strengths)
     if alone and not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(strengths)):
         raise ValueError("scale multiplies the problem's l2 and l1, but both are 0")
 
@@ -57,7 +57,7 @@ def as_axes(plan: Plan, given: dict[str, Any]) -> dict[str, Axis]:
         if name == "y":
             assert isinstance(problem, LinearModel)
             return Axis(np.arange(len(values)), rows.as_targets(problem, values))
-        values = [_as_value(plan, name, value) for value in values]
+        values = [_as_value(task, name, value) for value in values]
         table = _stack(name, values)
         bound = name in ("lower", "upper") and isinstance(problem.regulariser.penalty, Box)
         if isinstance(problem, LinearModel) and (bound or name in ("l2", "l1")):
@@ -79,31 +79,31 @@ def as_list(name: str, values: Any) -> list:
     return values
 
 
-def lane_plan(plan: Plan, tables: dict[str, PyTree], place: dict[str, Array], summed: bool) -> Plan:
-    """The plan at one place in the grid. What no axis names stays shared among the lanes."""
+def lane_task(task: Task, tables: dict[str, PyTree], place: dict[str, Array], summed: bool) -> Task:
+    """The task at one place in the grid. What no axis names stays shared among the lanes."""
     values = {name: pick(table, place[name]) for name, table in tables.items()}
-    problem: Any = plan.problem
-    method, regulariser = _with_inputs(plan.method, values), problem.regulariser
+    problem: Any = task.problem
+    method, regulariser = _with_inputs(task.method, values), staging.fetch(problem.regulariser)
     changes = {name: values.get(name, getattr(regulariser, name)) for name in ("l2", "l1")}
     scales = [values["scale"]] if "scale" in values else []
     if factors := [values[name] for name in WEIGHTINGS if name in values]:
         problem, share = rows.reweighted(problem, factors)
         scales += [1 / share] * summed
     for scale in scales:
-        changes = tree.scale(scale, changes)
-    if penalty := {name: values[name] for name in _penalty_inputs(plan) if name in values}:
+        changes = jax.tree.map(lambda a, s=scale: (s * a).astype(a.dtype), changes)
+    if penalty := {name: values[name] for name in _penalty_inputs(task) if name in values}:
         changes["penalty"] = _with_inputs(regulariser.penalty, penalty)
     problem = tree.replace(problem, regulariser=tree.replace(regulariser, **changes))
     if "y" in values:
-        problem = tree.replace(problem, y=values["y"])
-    return tree.replace(plan, problem=problem, method=method)
+        problem = tree.replace(problem, y=jax.device_put(values["y"]))
+    return tree.replace(task, problem=problem, method=method)
 
 
 def pick(table: PyTree, index: Any) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], table)
+    return jax.tree.map(lambda leaf: xp.asarray(leaf)[index], table)
 
 
-def _as_value(plan: Plan, name: str, value: Any) -> PyTree:
+def _as_value(task: Task, name: str, value: Any) -> PyTree:
     if name == "scale":
         return checks.as_positive(name, value, zero=True)
     if name in (*PENALTIES, "strength"):
@@ -135,11 +135,11 @@ def _inputs(node: Any) -> list[str]:
     return [name for name in names if name and name not in (*PENALTIES, *WEIGHTINGS, "y")]
 
 
-def _penalty_inputs(plan: Plan) -> list[str]:
-    penalty = plan.problem.regulariser.penalty
+def _penalty_inputs(task: Task) -> list[str]:
+    penalty = task.problem.regulariser.penalty
     if penalty is None:
         return []
-    taken = [*_inputs(plan.method), "groups"]
+    taken = [*_inputs(task.method), "groups"]
     return [name for name in _inputs(penalty) if name not in taken]
 
 

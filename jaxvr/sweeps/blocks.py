@@ -1,88 +1,129 @@
-"""The compiled programs of a sweep. Each acts on a block of lanes, of shape (groups, width).
+"""A block of lanes, of shape (groups, width), stepped as one.
 
 The lanes of a group have one key, so they draw the same batches and their products with the data
 become one matrix product. Each device takes whole groups and runs them with no communication.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxvr import devices, tree
-from jaxvr.driver import loop
-from jaxvr.driver.result import Result, State
-from jaxvr.sweeps import path
-from jaxvr.sweeps.axes import lane_plan
+from jaxvr import devices, staging
+from jaxvr.driver.loop import Task
+from jaxvr.methods.base import bind
+from jaxvr.methods.stepper import Origin, Report, Stepper, Watch
+from jaxvr.newton.certificate import Gap, Request
+from jaxvr.sweeps.axes import lane_task
 from jaxvr.tree import PyTree, pytree, static
 
-Places = dict[str, Array]  # each lane's position on each axis
+Places = dict[str, Array]  # Each lane has a position on each axis.
 
 
 @pytree
 class Job:
     """What all blocks of a sweep have in common."""
 
-    plan: loop.Plan
+    task: Task
     tables: dict[str, PyTree]
     init: PyTree
     mesh: Mesh | None = static()
-    resumed: bool = static()  # so that lanes may have different numbers of epochs behind them
+    resumed: bool = static()  # Lanes may then have different numbers of epochs behind them.
     summed_loss: bool = static()
 
-    def lane(self, place: Places) -> loop.Plan:
-        return lane_plan(self.plan, self.tables, place, self.summed_loss)
+    def lane(self, place: Places) -> Task:
+        return lane_task(self.task, self.tables, place, self.summed_loss)
+
+    def stepper(self, place: Places) -> Stepper:
+        task = self.lane(place)
+        return bind(task.method, task.problem, self.init)
+
+    def put(self, x: PyTree, spec: PartitionSpec) -> PyTree:
+        """On the job's devices, once rather than at every call."""
+        if self.mesh is None:
+            return jax.device_put(x)
+        sharding = NamedSharding(self.mesh, spec)
+
+        def put(leaf: Any) -> jax.Array:
+            host = np.asarray(leaf)
+            return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+        return jax.tree.map(put, x)
 
 
-@jax.jit
-def start(job: Job, places: Places, keys: Array, state: State | None) -> loop.Run:
-    def lane(job: Job, key: Array, place: Places, state: State | None) -> loop.Run:
-        return loop.start(job.lane(place), job.init, key, state)
+class Block:
+    """A `Stepper` whose arrays lead with the block's axes. Only the states stay on the devices."""
 
-    return over_block(lane, job, keys, places, state)
+    def __init__(self, job: Job, placed: Job, places: Places) -> None:
+        self.job, self.placed, self.places = job, placed, places
+        self.shape = next(iter(places.values())).shape
 
+    def init(self, params: PyTree, key: Array) -> Any:
+        return _over_lanes(_init, self.placed, self.places, None, key[:, 0], params)
 
-@jax.jit
-def start_on_path(
-    job: Job, places: Places, keys: Array, trail: path.Trail, shares: Array
-) -> loop.Run:
-    def lane(common: tuple, key: Array, place: Places, trail: path.Trail) -> loop.Run:
-        job, shares = common
-        return path.start(job.lane(place), job.init, key, trail, shares)
+    def epoch(self, state: Any, key: Array, watch: Watch | None, live: Array) -> tuple[Any, PyTree]:
+        # Every lane holds a copy of what picks the batches. Reading only one keeps them shared.
+        shared, own = (None, key) if self.job.resumed else (key[:, 0], None)
+        state, records = _over_lanes(
+            _epoch, self.placed, self.places, watch, shared, state, own, live
+        )
+        return state, _on_host(records)
 
-    return over_block(lane, (job, shares), keys, places, trail, mesh=job.mesh)
+    def report(self, state: Any) -> Report:
+        return self._ask("report", None, state)
 
+    def origin(self, first: Report, reference: PyTree) -> Origin:
+        return _on_host(_over_lanes(_origin, self.placed, self.places, reference, None, first))
 
-@functools.partial(jax.jit, donate_argnames="trail")
-def extend_path(job: Job, places: Places, trail: path.Trail, result: Result) -> path.Trail:
-    def lane(job: Job, _: None, place: Places, trail: path.Trail, result: Result) -> path.Trail:
-        return path.extend(job.lane(place), trail, result)
+    def certify(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
+        """The lanes take turns, with the same programs as a single solve."""
+        zeros = np.zeros_like(request.target)
+        gaps = Gap(zeros.copy(), zeros + np.inf, zeros.copy())  # type: ignore[arg-type]
+        for lane in map(tuple, np.argwhere(due)):
+            place, at, target, tight = jax.tree.map(
+                operator.itemgetter(lane), (self.places, params, *request[:2])
+            )
+            task = self.job.lane(place)
+            stepper = Stepper.of(task.problem, task.method, self.job.init)
+            gap = stepper.certify(None, at, due[lane], Request(target, tight))
+            for column, entry in zip(gaps, gap, strict=True):
+                staging.write(column, lane, entry)
+        return gaps
 
-    return over_block(lane, job, None, places, trail, result)
+    def record(self, function: Callable, params: PyTree, state: Any) -> PyTree:
+        return _on_host(
+            _over_lanes(_record, self.placed, self.places, function, None, params, state)
+        )
 
+    def separates(self, params: PyTree, due: Array) -> Array:
+        return self._ask("separates", None, params, due) if due.any() else due
 
-@functools.partial(jax.jit, donate_argnames="run")
-def advance(job: Job, places: Places, run: loop.Run, until: Array) -> loop.Run:
-    def lane(common: tuple, shared: tuple, place: Places, run: loop.Run) -> loop.Run:
-        (job, until), (key, first_epoch, clock) = common, shared
-        if not job.resumed:
-            result = tree.replace(run.result, state=tree.replace(run.result.state, key=key))
-            run = loop.Run(result, first_epoch, clock)
-        return loop.advance(job.lane(place), run._replace(clock=clock), until)
+    def export(self, state: Any) -> Any:
+        return state
 
-    # Every lane holds a copy of what picks the batches. Reading only one keeps them shared.
-    shared = jax.tree.map(lambda a: a[:, 0], (run.result.state.key, run.first_epoch, run.clock))
-    return over_block(lane, (job, until), shared, places, run, mesh=job.mesh)
+    def adopt(self, state: Any) -> Any:
+        state = self.job.put(state, PartitionSpec(devices.AXIS))
+        return _over_lanes(_CALLS["adopt"], self.placed, self.places, None, None, state)
+
+    def value_at(self, params: PyTree) -> tuple[Array, Array]:
+        return self._ask("value_at", None, params)
+
+    def inherit(self, state: Any, neighbour: Any) -> Any:
+        return state
+
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        return _on_host(_over_lanes(_CALLS[name], self.placed, self.places, None, *arguments))
 
 
 def over_block(
     lane: Callable, common: Any, of_group: PyTree, *of_lane: PyTree, mesh: Mesh | None = None
 ) -> PyTree:
     """`lane(common, of_group, *of_lane)` in every lane of a block."""
-    mesh = common.mesh if isinstance(common, Job) else mesh
 
     def on_device(common: Any, *arguments: PyTree) -> PyTree:
         def group(shared: PyTree, *own: PyTree) -> PyTree:
@@ -96,6 +137,46 @@ def over_block(
     specs = (PartitionSpec(), *[spread] * (1 + len(of_lane)))
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=spread, check_vma=False)
     return mapped(common, of_group, *of_lane)
+
+
+@functools.partial(staging.program, static_argnums=0)
+def _over_lanes(
+    call: Callable, job: Job, places: Places, common: Any, of_group: Any, *of_lane: Any
+) -> PyTree:
+    """`call(stepper, common, of_group, *of_lane)` with each lane's own stepper."""
+
+    def lane(both: tuple[Job, Any], of_group: Any, place: Places, *own: Any) -> PyTree:
+        return call(both[0].stepper(place), both[1], of_group, *own)
+
+    return over_block(lane, (job, common), of_group, places, *of_lane, mesh=job.mesh)
+
+
+def _init(stepper: Stepper, _: None, key: Array, params: PyTree) -> Any:
+    return stepper.init(params, key)
+
+
+def _epoch(stepper: Stepper, watch: Any, shared: Any, state: Any, own: Any, live: Array) -> tuple:
+    new, records = stepper.epoch(state, shared if own is None else own, watch, np.True_)
+    return staging.select(live, new, state), records
+
+
+def _origin(stepper: Stepper, reference: PyTree, _: None, first: Report) -> Origin:
+    return stepper.origin(first, reference)
+
+
+def _record(stepper: Stepper, function: Callable, _: None, params: PyTree, state: Any) -> PyTree:
+    return function(params, state)
+
+
+def _calling(name: str) -> Callable:
+    return lambda stepper, _, __, *own: getattr(stepper, name)(*own)
+
+
+_CALLS = {name: _calling(name) for name in ("report", "separates", "adopt", "value_at")}
+
+
+def _on_host(x: PyTree) -> PyTree:
+    return x if staging.is_traced(x) else jax.tree.map(staging.to_host, x)
 
 
 def _vmap(function: Callable, *arguments: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxvr import checks, frames, tree
+from jaxvr import checks, frames, staging, tree
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import Status
 from jaxvr.problems.base import Problem
@@ -36,7 +36,7 @@ class Sweep(Result):
     @property
     def axes(self) -> dict[str, Any]:
         """Each axis's values, in order. Values that are not single numbers go by position."""
-        point = self.point if checks.is_traced(self.point) else jax.device_get(self.point)
+        point = self.point if staging.is_traced(self.point) else jax.device_get(self.point)
         return {
             name: point[name][tuple(slice(None) if other == name else 0 for other in self.names)]
             for name in self.names
@@ -70,7 +70,7 @@ class Sweep(Result):
 
     def _take(self, indices: list[tuple], names: tuple[str, ...]) -> "Sweep":
         """Every field indexed by each of `indices` in turn, which leaves the axes `names`."""
-        traced = checks.is_traced((self, indices))
+        traced = staging.is_traced((self, indices))
 
         def take(leaf: Any) -> Any:
             taken = (jax.numpy if traced else np).asarray(leaf)  # numpy compiles nothing
@@ -208,7 +208,7 @@ class Sweep(Result):
         return pd.DataFrame({name: np.ravel(np.asarray(x)) for name, x in columns.items()})
 
     def __repr__(self) -> str:
-        if checks.is_traced(self) or not hasattr(self.code, "ndim"):
+        if staging.is_traced(self) or not hasattr(self.code, "ndim"):
             return "Sweep(<traced>)"
         fixed = [name for name in self.point if name not in self.names]
         values = {name: np.unique(np.asarray(self.point[name])) for name in fixed if self.code.size}

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxvr import checks, devices, tree
+from jaxvr import checks, devices, staging, tree
 from jaxvr.checks import Array
-from jaxvr.problems import losses, models
+from jaxvr.problems import models
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
 
@@ -19,7 +18,7 @@ from jaxvr.problems.linear import LinearModel
 def as_weight_sets(problem: Problem, sets: list) -> Array:
     def check(weights: Array) -> Array:
         weights = checks.as_weights(weights, problem.n, _dtype(problem))
-        if not checks.is_traced((weights, problem)) and not weights[_counts(problem)].any():
+        if not staging.is_traced((weights, problem)) and not weights[_counts(problem)].any():
             raise ValueError("weights must not be 0 wherever the problem's own are positive")
         return weights
 
@@ -30,10 +29,10 @@ def as_targets(problem: LinearModel, targets: list) -> Array:
     """Each y as the problem's constructor would check and encode it."""
     loss, X = problem.row_loss, np.zeros((problem.n, 1), problem.X.dtype)
     build = getattr(models, problem.name)
-    if isinstance(loss, losses.Custom):
-        build = functools.partial(build, loss.function)
-    elif isinstance(loss, losses.Multinomial):
-        build = functools.partial(build, classes=loss.classes)
+    if problem.name == "linear_model":
+        build = functools.partial(build, loss)
+    elif problem.name == "multinomial":
+        build = functools.partial(build, classes=problem.outputs[0])
 
     def encode(y: Array) -> Array:
         return build(X, y, weights=problem.weights, intercept=problem.fit_intercept).y
@@ -66,9 +65,9 @@ def reweighted(problem: Any, factors: list[Array]) -> tuple[Any, Array]:
     """The problem with its weights multiplied by these, and the share of them that was left."""
     weights = problem.row_weights(_dtype(problem))
     for factor in factors:
-        weights *= factor.astype(weights.dtype)
-    share = jnp.mean(weights)
-    return tree.replace(problem, weights=weights / share, usable=None), share
+        weights = weights * factor.astype(weights.dtype)
+    share = weights.mean()
+    return tree.replace(problem, weights=jax.device_put(weights / share), usable=None), share
 
 
 def _deal(problem: Problem, count: int) -> np.ndarray:
@@ -77,8 +76,8 @@ def _deal(problem: Problem, count: int) -> np.ndarray:
     if count > counts.sum():
         raise ValueError(f"folds must be at most the {counts.sum()} rows, not {count}")
     classes = np.zeros(problem.n)
-    if isinstance(problem, LinearModel) and problem.name in ("logistic", "multinomial"):
-        classes = classes if checks.is_traced(problem.y) else checks.to_host(problem.y)
+    if isinstance(problem, LinearModel) and problem.row_loss.classifies:
+        classes = classes if staging.is_traced(problem.y) else staging.to_host(problem.y)
     labels = np.empty(problem.n, int)
     shuffle = np.random.default_rng(0).random(problem.n)
     labels[np.lexsort((shuffle, classes, ~counts))] = np.arange(problem.n) % count
@@ -126,9 +125,9 @@ def _as_rows(problem: Problem, name: str, rows: Any) -> Array:
 
 def _counts(problem: Problem) -> np.ndarray:
     """Which rows have weight, as far as can be read."""
-    if problem.weights is None or checks.is_traced(problem.weights):
+    if problem.weights is None or staging.is_traced(problem.weights):
         return np.ones(problem.n, bool)
-    return checks.to_host(problem.weights) != 0
+    return staging.to_host(problem.weights) != 0
 
 
 def _dtype(problem: Problem) -> Any:

@@ -1,6 +1,5 @@
 """Running a grid block by block, and gathering its lanes on the host."""
 
-import functools
 import math
 import operator
 import threading
@@ -9,15 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from jaxvr import checks, devices, tree
-from jaxvr.driver import chunks, loop, resuming
+from jaxvr import checks, staging, tree
+from jaxvr.driver import loop
+from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
-from jaxvr.driver.stopping import Status
-from jaxvr.sweeps import blocks, path, schedule, threads
-from jaxvr.sweeps.blocks import Job, Places
-from jaxvr.tree import PyTree
+from jaxvr.driver.solve import advance_eagerly, resume_eagerly
+from jaxvr.sweeps import path, schedule, threads
+from jaxvr.sweeps.blocks import Block, Job, Places
 
 _SMALL_STATES = 2**26  # bytes
 
@@ -68,34 +67,35 @@ def run_grid(
         return tree.replace(result, state=state)
 
     checks.require_memory(
-        f"The result of {grid.size:,} lanes with max_epochs={job.plan.max_epochs:,}",
+        f"The result of {grid.size:,} lanes with max_epochs={job.task.max_epochs:,}",
         grid.size * schedule.nbytes(kept(lane)),
     )
     store = jax.tree.map(lambda a: np.empty((grid.size, *a.shape), a.dtype), kept(lane))
     paths, thread_count = schedule.arrange(job, grid.by_seed(along), lane, max_lanes)
-    runner = _Runner(_put(job, job, PartitionSpec()), grid, along, lane, state)
+    runner = _Runner(job, job.put(job, PartitionSpec()), grid, along, state)
     single = paths.shape[:2] == (1, 1)  # then the bar counts epochs
     done, lock = np.zeros(grid.size, bool), threading.Lock()
 
     def run_path(block_path: np.ndarray, checkpoint: Callable[[], None]) -> None:
         results = runner.results(block_path, checkpoint, progress if single else False)
-        for lanes, result in zip(block_path, results, strict=True):
-            for room, leaf in zip(*map(jax.tree.leaves, (store, kept(result))), strict=True):
-                room[lanes] = checks.to_host(leaf)
-            with lock:
-                done[lanes] = True
-                bar.show(int(done.sum()))
+        with staging.eagerly():
+            for lanes, result in zip(block_path, results, strict=True):
+                for room, leaf in zip(*map(jax.tree.leaves, (store, kept(result))), strict=True):
+                    room[lanes] = staging.to_host(leaf)
+                with lock:
+                    done[lanes] = True
+                    bar.show(int(done.sum()))
 
-    with chunks.Bar(False if single else progress, grid.size, "lane") as bar:
+    with Bar(False if single else progress, grid.size, "lane") as bar:
         threads.for_each(run_path, paths, thread_count)
     return store
 
 
 class _Runner(NamedTuple):
     job: Job
+    placed: Job  # This is the same, on the job's devices.
     grid: Grid
     along: str | None
-    lane: Result  # the shapes of one
     state: State | None
 
     def results(
@@ -103,50 +103,35 @@ class _Runner(NamedTuple):
     ) -> Iterator[Result]:
         """The result of each block in turn."""
         job, grid, along = self.job, self.grid, self.along
-        put = functools.partial(_put, job, spec=PartitionSpec(devices.AXIS))
-        shape, plan = block_path.shape[1:], job.plan
-        keys = put(grid.keys[block_path[0, :, 0] % len(grid.keys)])
-        first = chunks.first_chunk(plan.problem, plan.method, math.prod(shape))
+        task, init = job.task, staging.fetch(job.init)
+        if block_path[0].size == 1 and job.mesh is None:  # One lane runs just as a solve does.
+            block_path = block_path.ravel()
         if along is not None:
-            smooth = plan.problem.is_smooth and "l1" not in grid.labels
+            smooth = task.problem.is_smooth and "l1" not in grid.labels
             shares = path.extrapolations(-np.sort(-grid.labels[along]), smooth)
-            blank = path.blank_trail(self.lane)
-            trail = put(jax.tree.map(lambda a: np.broadcast_to(a, shape + a.shape), blank))
 
-        def advance(places: Places, run: loop.Run, until: Any) -> loop.Run:
-            checkpoint()
-            return blocks.advance(job, places, run, until)
-
+        trail = last = None
         for step, lanes in enumerate(block_path):
-            places = put(grid.places(lanes))
-            if along is not None:
-                run = blocks.start_on_path(job, places, keys, trail, shares[step])
-            else:
+            places, keys = grid.places(lanes), grid.keys[lanes % len(grid.keys)]
+            stepper: Any = Block(job, self.placed, places) if lanes.ndim else job.stepper(places)
+            if job.resumed:
                 saved = jax.tree.map(operator.itemgetter(lanes), self.state)
-                run = blocks.start(job, places, keys, put(saved))
-            resumes = job.resumed and plan.max_epochs
-            if resumes and (checks.to_host(run.result.code) == Status.diverged).any():
-                raise ValueError(resuming.OTHER_OBJECTIVE)
-            of_block = functools.partial(advance, places)
-            run = chunks.advance_in_chunks(of_block, run, plan.max_epochs, first, progress)
-            if along is not None:
-                trail = blocks.extend_path(job, places, trail, run.result)
-            yield run.result
+                run = resume_eagerly(task, stepper, saved)
+            elif trail is None:
+                own = jax.tree.map(lambda a, at=lanes: np.broadcast_to(a, at.shape + a.shape), init)
+                run = loop.start(task, stepper, own, keys)
+                trail = None if along is None else path.Trail.starting_at(run)
+            else:
+                run = loop.start(task, stepper, trail.guess(shares[step]), keys, init)
+                if np.all(trail.length > 0):
+                    method_state = stepper.inherit(run.state.method, last)
+                    run = run._replace(state=tree.replace(run.state, method=method_state))
+            run = advance_eagerly(task, stepper, run, progress, checkpoint)
+            trail, last = trail and trail.extended(run), run.state.method
+            yield loop.finish(task, stepper, run)
 
 
-@jax.jit
+@staging.program
 def _one_lane(job: Job, place: Places, key: Any) -> Result:
-    return loop.start(job.lane(place), job.init, key, None).result
-
-
-def _put(job: Job, x: PyTree, spec: PartitionSpec) -> PyTree:
-    """On the job's devices, once rather than at every call."""
-    if job.mesh is None:
-        return jax.device_put(x)
-    sharding = NamedSharding(job.mesh, spec)
-
-    def put(leaf: Any) -> jax.Array:
-        host = np.asarray(leaf)
-        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
-
-    return jax.tree.map(put, x)
+    task, stepper = job.lane(place), job.stepper(place)
+    return loop.finish(task, stepper, loop.start(task, stepper, job.init, key))

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxvr import devices, hardware
 from jaxvr.driver.result import Result
-from jaxvr.methods.preconditioned_svrg import PreconditionedSVRG
+from jaxvr.methods.base import declared
 from jaxvr.problems.linear import LinearModel
 from jaxvr.sweeps.blocks import Job
 
@@ -24,18 +25,20 @@ class Schedule(NamedTuple):
 
 def arrange(job: Job, lanes: np.ndarray, lane: Result, max_lanes: int | None) -> Schedule:
     """The schedule for lanes of shape (seeds, others, path), given the shapes of one's result."""
-    problem, count = job.plan.problem, len(lanes) * lanes.shape[1]
+    problem, count = job.task.problem, len(lanes) * lanes.shape[1]
     used = jax.devices()[:1] if job.mesh is None else list(job.mesh.devices.flat)
     size = _WORKING_COPIES * nbytes(lane) + 16 * problem.n
     if not isinstance(problem, LinearModel):  # a loss of unknown size, on a chunk of the rows
         size += min(_WORKING_COPIES * nbytes(problem), 2**24)
-    data = nbytes(job) / (jax.device_count() if devices.is_spread(problem) else 1)
-    most, threads = max_lanes or max(1, int((hardware.device_memory() - data) / 2 // size)), 1
+    free = hardware.device_memory()
+    if jax.process_count() > 1 and (job.mesh is not None or devices.is_spread(problem)):
+        free = multihost_utils.process_allgather(np.float32(free)).min()  # All must cut alike.
+    most, threads = max_lanes or max(1, int(free / 2 // size)), 1
 
     if used[0].platform == "cpu":
         # Programs that communicate must start in the same order on every device.
         cores = 1 if job.mesh is not None or devices.is_spread(problem) else hardware.cores()
-        if isinstance(job.plan.method, PreconditionedSVRG):
+        if not declared(job.task.method).shares_batches:
             # Each lane has its own Hessian and rows, so lanes gain nothing from running as one.
             # A few paths all start at once, so that the last does not leave cores idle.
             threads = count if cores > 1 and count <= 3 * cores else cores

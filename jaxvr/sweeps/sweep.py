@@ -12,20 +12,20 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxvr import checks, frames, tree
+from jaxvr import checks, frames, sampling, staging, tree
 from jaxvr.devices import as_mesh, is_spread
-from jaxvr.driver import loop, resuming
+from jaxvr.driver import resuming
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.solve import (
     ConvergenceWarning,
     as_init,
     as_key,
-    as_plan,
+    as_task,
     require_resumable,
     solve_traced,
 )
 from jaxvr.driver.stopping import Status
-from jaxvr.methods.preconditioned_svrg import PreconditionedSVRG
+from jaxvr.methods.base import declared
 from jaxvr.problems.base import Problem
 from jaxvr.sweeps import blocks
 from jaxvr.sweeps.axes import PENALTIES, Axis, as_axes, as_list
@@ -82,7 +82,7 @@ def sweep(
       >>> results.params.coef.shape
       (2, 3, 1)
     """
-    plan = as_plan(problem, method, tol, max_epochs, record, record_every)
+    task = as_task(problem, method, tol, max_epochs, record, record_every)
     for name, flag in {
         "progress": progress,
         "warm_start": warm_start,
@@ -95,15 +95,15 @@ def sweep(
         if is_spread(problem):
             raise ValueError("devices spreads the lanes, but the problem's rows are spread already")
 
-    checked = as_axes(plan, axes)
+    checked = as_axes(task, axes)
     grid = _as_grid(checked, seeds, key)
     tables = {name: axis.table for name, axis in checked.items()}
-    job = Job(plan, tables, as_init(problem, init), mesh, state is not None, bool(summed_loss))
+    job = Job(task, tables, as_init(problem, init), mesh, state is not None, bool(summed_loss))
     if state is not None:
         require_resumable(state, init, key)
         state = _as_lanes(state, job, grid)
 
-    traced = checks.is_traced((job, grid.keys, state, _tracing()))
+    traced = staging.must_trace(job, grid.keys, state)
     if traced:
         if warm_start or max_lanes:
             raise ValueError("warm_start and max_lanes need a sweep that is outside jit and vmap")
@@ -117,26 +117,25 @@ def sweep(
     return frames.name_result(results, problem)
 
 
-@jax.jit
-def _tracing() -> Array:
-    """A tracer inside a caller's `jit`, even where all the sweep's inputs are constants."""
-    return jnp.zeros(())
-
-
 def _as_grid(axes: dict[str, Axis], seeds: Any, key: Any) -> Grid:
     labels = {name: axis.labels for name, axis in axes.items()}
     if seeds is None:
         if not axes:
             raise TypeError("sweep needs an axis, such as l2=[0.1, 1.0] or seeds=8")
-        return Grid(labels, _readable(loop.key_words(as_key(key)))[None])
+        return Grid(labels, _readable(_key_words(key))[None])
     if isinstance(seeds, numbers.Number):
         seeds = range(checks.as_count("seeds", seeds))
     seeds = np.array([checks.as_count("seeds", seed, least=0) for seed in as_list("seeds", seeds)])
     keys: Any = np.stack([0 * seeds, seeds % 2**32], axis=1).astype(np.uint32)
     if key is not None:
-        root = jax.random.wrap_key_data(loop.key_words(as_key(key)), impl="threefry2x32")
+        root = jax.random.wrap_key_data(_key_words(key), impl="threefry2x32")
         keys = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(root, keys[:, 1]))
     return Grid({**labels, "seeds": seeds}, _readable(keys))
+
+
+def _key_words(key: Any) -> Any:
+    with staging.eagerly(not staging.is_traced(key)):
+        return sampling.key_words(as_key(key))
 
 
 def _readable(x: Any) -> Any:
@@ -149,8 +148,9 @@ def _as_lanes(state: Any, job: Job, grid: Grid) -> State:
         raise ValueError(f"state must be the `.state` of a sweep of shape {grid.shape}")
     axes = len(grid.shape)
     state = jax.tree.map(lambda a: _readable(a).reshape(grid.size, *a.shape[axes:]), state)
-    plan = job.lane(grid.places(0))
-    resuming.require_match(jax.tree.map(lambda a: a[0], state), plan.problem, plan.method)
+    with staging.eagerly(not staging.must_trace(job)):
+        task = job.lane(grid.places(0))
+    resuming.require_match(jax.tree.map(lambda a: a[0], state), task.problem, task.method)
     return state
 
 
@@ -162,11 +162,11 @@ def _path_axis(job: Job, axes: dict[str, Axis], warm_start: bool | None) -> str 
     if warm_start and (job.resumed or not penalties):
         raise ValueError("warm_start needs an axis l2, l1 or scale of single numbers, and no state")
     if warm_start is None:
-        plan = job.plan
-        default = isinstance(plan.method, PreconditionedSVRG) and plan.method.step_size is None
+        task = job.task
+        default = declared(task.method).follows_paths
         # Whoever gives a step, or asks for every epoch, is studying the runs and not the answers.
-        studied = "step_size" in axes or plan.tol == 0 or plan.record is not None
-        warm_start = default and plan.problem.exact and not (studied or job.resumed)
+        studied = "step_size" in axes or task.tol == 0 or task.record is not None
+        warm_start = default and task.problem.exact and not (studied or job.resumed)
     if not (warm_start and penalties):
         return None
     return max(penalties, key=lambda name: len(axes[name].labels))
@@ -202,10 +202,10 @@ def _as_sweep(result: Result, job: Job, grid: Grid, axes: dict[str, Axis]) -> Sw
     return tree.replace(light, point=results.point, state=state)
 
 
-@jax.jit
+@staging.program
 def _mean_losses(job: Job, places: Places, params: PyTree) -> Array:
     def loss(lane: tuple) -> Array:
-        return job.lane(lane[0]).problem.mean_loss(lane[1])
+        return job.lane(lane[0]).problem.loss(lane[1])
 
     return lax.map(loss, (places, params), batch_size=SCORED_AT_ONCE)
 

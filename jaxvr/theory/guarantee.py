@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxvr import checks
+from jaxvr import checks, staging
 from jaxvr.methods.svrg import SVRG, svrg
 from jaxvr.problems.base import Problem
 from jaxvr.theory.problem_constants import Constants, constants
@@ -37,7 +37,7 @@ def guaranteed_svrg(problem: Problem, accuracy: float = 1e-6, params: PyTree = N
       (460, 16, True)
       >>> result = jaxvr.solve(problem, plan.method, tol=0, max_epochs=plan.epochs)
     """
-    if checks.is_traced((problem, accuracy, params)):
+    if staging.is_traced((problem, accuracy, params)):
         raise TypeError("guaranteed_svrg chooses the inner loop's length, so call it outside jit")
     accuracy = checks.as_positive("accuracy", accuracy)
     found = constants(problem, params)

@@ -9,10 +9,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxvr import tree
-from jaxvr.methods.base import first_state
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
-from jaxvr.problems.smoothness import l2_range
+from jaxvr.problems.smoothness import l2_range, operator_norm
 from jaxvr.sampling import Batch
 from jaxvr.theory.variance import each_example
 from jaxvr.tree import PyTree, pytree, static
@@ -61,7 +60,7 @@ def constants(problem: Problem, params: PyTree = None) -> Constants:
 
 @jax.jit
 def _constants(problem: Problem, params: PyTree) -> Constants:
-    params = tree.widen(first_state(problem, None)[0].params if params is None else params)
+    params = tree.widen(problem.null_params() if params is None else params)
     if isinstance(problem, LinearModel) and problem.name in _CURVATURE:
         return _everywhere(problem, params)
     return _at(problem, params)
@@ -83,7 +82,7 @@ def _everywhere(model: LinearModel, params: PyTree) -> Constants:
     labels = (
         "exact" if low == high and alpha is not None else "bound",
         "estimate" if alpha is None else reached,
-        reached if model.has_uniform_l2 else "bound",
+        reached if model.regulariser.l2.shape == () and not model.fit_intercept else "bound",
     )
     alpha = least_l2 if alpha is None or low < high else jnp.maximum(alpha, least_l2)
     return Constants(alpha, beta, largest, labels)
@@ -119,11 +118,6 @@ def _extremes(product: Callable, problem: Problem, params: PyTree) -> tuple[Arra
 
 
 def _norm(product: Callable, params: PyTree, steps: int) -> Array:
-    """Power iteration, which approaches the operator's norm from below."""
     flat, unravel = ravel_pytree(params)
-
-    def step(_: int, v: PyTree) -> PyTree:
-        return product(tree.scale(1 / jnp.maximum(tree.norm(v), jnp.finfo(flat.dtype).tiny), v))
-
     start = unravel(jax.random.normal(jax.random.key(0), flat.shape, flat.dtype))
-    return tree.norm(lax.fori_loop(0, steps, step, start))
+    return operator_norm(product, start, steps)

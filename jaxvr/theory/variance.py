@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxvr import tree
 from jaxvr.problems.base import Problem
+from jaxvr.problems.regulariser import Regulariser
 from jaxvr.sampling import Batch
 from jaxvr.tree import PyTree
 
@@ -35,9 +36,11 @@ def gradient_variance(problem: Problem, params: PyTree, snapshot: PyTree = None)
 
 @jax.jit
 def _variance(problem: Problem, params: PyTree, snapshot: PyTree) -> Array:
+    losses = tree.replace(problem, regulariser=Regulariser(0.0))  # type: ignore[type-var]
+
     def random_part(batch: Batch | None) -> PyTree:
-        grad = problem.loss_grad(params, batch)
-        return grad if snapshot is None else tree.subtract(grad, problem.loss_grad(snapshot, batch))
+        grad = losses.grad(params, batch)
+        return grad if snapshot is None else tree.subtract(grad, losses.grad(snapshot, batch))
 
     mean = random_part(None)  # taken out first, as E‖g‖² − ‖Eg‖² would cancel
 

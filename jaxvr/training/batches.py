@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvr.checks import is_traced
+from jaxvr.staging import is_traced
 from jaxvr.tree import PyTree, Scalar
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvr import estimator, tree
-from jaxvr.checks import is_traced
+from jaxvr.staging import is_traced
 from jaxvr.training.leaves import conform
 from jaxvr.tree import PyTree, Scalar
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvr import checks, tree
+from jaxvr import staging, tree
 from jaxvr.training import leaves
 from jaxvr.training.batches import as_arrays, weigh
 from jaxvr.tree import PyTree, Scalar
@@ -63,7 +63,7 @@ def full_gradient(
     examples: Scalar = 0.0
     for index, batch in enumerate(map(as_arrays, batches)):
         size = weigh(batch, weight, index)
-        if not checks.is_traced(size) and size == 0:
+        if not staging.is_traced(size) and size == 0:
             continue
         inputs, static, structure = _split((loss, params, batch, args, kwargs))
         # Waiting here lets loading overlap computing, but never run ahead and fill the device.
@@ -71,7 +71,7 @@ def full_gradient(
         total = _accumulator(structure, static, has_aux)(total, inputs, size, key, index)
         examples += size
 
-    if not checks.is_traced(examples) and examples == 0:
+    if not staging.is_traced(examples) and examples == 0:
         raise ValueError(
             "batches holds no examples. A generator is used up by one pass: make a new one for "
             "each call."

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxvr import checks, tree
+from jaxvr import staging, tree
 from jaxvr.training import leaves
 from jaxvr.training.correction import check_coefficient, correct
 from jaxvr.training.placement import check_placement, check_unmasked
@@ -95,7 +95,7 @@ def scale_by_svrg(
 
 
 def _require_snapshot(estimate: PyTree, has_snapshot: jax.Array, coefficient: Scalar) -> PyTree:
-    if checks.is_traced(has_snapshot) or checks.is_traced(coefficient):
+    if staging.is_traced(has_snapshot) or staging.is_traced(coefficient):
         valid = has_snapshot | (coefficient == 0)
         return jax.tree.map(lambda g: jnp.where(valid, g, jnp.nan), estimate)
     if not has_snapshot and float(coefficient) != 0:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxvr import checks
+from jaxvr import staging
 from jaxvr.training import leaves
 from jaxvr.training.correction import check_coefficient, correct
 from jaxvr.training.state import Snapshot
@@ -49,7 +49,7 @@ def svrg_value_and_grad(
         **kwargs: Any,
     ) -> tuple[Any, PyTree]:
         check_coefficient(coefficient)
-        if snapshot is None and not checks.is_traced(coefficient) and float(coefficient) == 0:
+        if snapshot is None and not staging.is_traced(coefficient) and float(coefficient) == 0:
             return plain(params, *args, **kwargs)
         if not isinstance(snapshot, Snapshot):
             raise TypeError(

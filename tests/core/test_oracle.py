@@ -130,7 +130,8 @@ def test_each_path_has_every_loss_form_and_option(path):
     assert set(kinds) == set(KINDS)
     assert max(classes) == 100
     assert len(set(forms)) == (1 if "woodbury" in path else 3)
-    assert set(intercepts) == set(minibatches) == {False, True}
+    assert set(intercepts) == {False, True}
+    assert any(minibatches) == path.endswith(("smooth", "piecewise"))  # The others refuse them.
 
 
 @pytest.mark.parametrize("seed", [2, 5], ids=["sparse", "finite_sum"])

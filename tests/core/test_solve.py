@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxvr
 from jaxvr import Status
-from jaxvr.driver import chunks
 from tests.data import assert_promise_kept, model
 
 
@@ -88,11 +87,14 @@ def test_evaluating_a_problem_compiles_once(compilations):
     assert compilations == []
 
 
-def test_chunks_of_any_length_give_the_same_bits(monkeypatch):
-    problem, method = model("logistic", n=5000, d=12).problem(), jaxvr.preconditioned_svrg()
-    whole = jaxvr.solve(problem)
-    monkeypatch.setattr(chunks, "_CHUNK_SECONDS", 0.0)
-    jax.tree.map(assert_array_equal, whole, jaxvr.solve(problem, method))
+@pytest.mark.parametrize("shape", [(200, 6), (5000, 130)], ids=["padded", "sampled"])
+def test_calls_of_any_length_give_the_same_bits(shape):
+    problem = model("logistic", *shape).problem()
+    whole, part = jaxvr.solve(problem, tol=0, max_epochs=4), None
+    for epochs in (1, 2, 1):
+        part = jaxvr.solve(problem, tol=0, max_epochs=epochs, state=part and part.state)
+    assert part.epochs == 4 and whole.value < whole.history.value[2]
+    jax.tree.map(assert_array_equal, whole.state.method, part.state.method)
 
 
 def test_under_jit_bad_values_never_converge():

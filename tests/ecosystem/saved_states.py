@@ -156,9 +156,3 @@ def run(name, **options):
 
 def path(name):
     return STATES / f"{name}.npz"
-
-
-def by_path(state):
-    """The leaves under the names by which orbax finds them."""
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in leaves}

@@ -6,7 +6,7 @@ import chex
 import jax
 import pytest
 
-from jaxvr.driver import chunks, loop
+from jaxvr.driver import progress
 from tests.ecosystem.support import EPOCHS, solve, sweep
 
 
@@ -29,8 +29,8 @@ def stderr_of(call, stream=Terminal):
 @pytest.fixture
 def slow(monkeypatch):
     """As if every epoch took longer than a person will wait."""
-    monkeypatch.setattr(chunks, "_CHUNK_SECONDS", 0)
-    monkeypatch.setattr(chunks, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
 
 
 @pytest.mark.parametrize("stream", [Terminal, Notebook])
@@ -42,7 +42,7 @@ def test_a_long_run_shows_its_epoch_and_residual_to_a_person(run, stream, slow):
 
 
 def test_a_short_run_is_silent_unless_asked(monkeypatch):
-    monkeypatch.setattr(chunks, "_QUIET_SECONDS", 3600)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
     assert not stderr_of(solve)
     assert "residual" in stderr_of(lambda: solve(progress=True), io.StringIO)
 
@@ -65,21 +65,20 @@ def test_the_bar_does_not_change_the_result(request):
     chex.assert_trees_all_equal(solve(progress=True), quiet)
 
 
-def test_ctrl_c_stops_after_the_chunk_and_leaves_nothing_broken(slow, monkeypatch):
-    expected, advance, calls = solve(), loop.advance_in_place, []
+def test_ctrl_c_stops_after_the_epoch_and_leaves_nothing_broken(slow, monkeypatch):
+    expected, epochs = solve(), []
 
-    def interrupted(*arguments):
-        calls.append(run := advance(*arguments))
-        if len(calls) == 3:
+    def interrupted(bar, done, note):
+        epochs.append(done)
+        if len(epochs) == 3:
             signal.raise_signal(signal.SIGINT)
-        return run
 
-    monkeypatch.setattr(loop, "advance_in_place", interrupted)
+    monkeypatch.setattr(progress.Bar, "show", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs lack it
     try:
         with pytest.raises(KeyboardInterrupt):
             solve(progress=True)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert calls[-1].result.epochs == 3
+    assert epochs == [1, 2, 3]
     chex.assert_trees_all_equal(solve(), expected)

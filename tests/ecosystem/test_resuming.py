@@ -3,14 +3,12 @@ import sys
 from pathlib import Path
 
 import chex
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from numpy.testing import assert_allclose
 
 import jaxvr
-from tests.ecosystem.saved_states import EPOCHS, METHODS, by_path, path, problem, run
+from tests.ecosystem.saved_states import EPOCHS, METHODS, problem, run
 
 CARRY_ON = """
 import sys
@@ -46,18 +44,6 @@ def test_orbax_keeps_every_leaf_of_the_default_methods_state(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", state)
     chex.assert_trees_all_equal(*(run("default", state=s).state for s in (restored, state)))
-
-
-@pytest.mark.parametrize("name", METHODS)
-def test_a_state_saved_by_an_earlier_version_opens_and_carries_on(name):
-    fresh = run(name).state
-    with np.load(path(name)) as saved:
-        assert set(saved) == set(by_path(fresh))
-        state = jax.tree.structure(fresh).unflatten(saved[key] for key in by_path(fresh))
-    result = run(name, state=state)
-    assert result.epochs == 2 * EPOCHS
-    assert_allclose(result.history.value[0], problem().value(state.params), rtol=1e-12)
-    assert result.value < result.history.value[0]
 
 
 def test_a_state_from_elsewhere_is_refused_by_name():

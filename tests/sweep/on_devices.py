@@ -13,8 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from scipy.sparse import csr_array
 
 import jaxvr
-from jaxvr.driver import loop
-from jaxvr.driver.solve import as_key, as_plan
+from jaxvr import devices
 from tests.oracle import Model
 
 N, D = 4103, 7  # no multiple of the devices, and enough rows for the default method to sample
@@ -82,15 +81,11 @@ def a_finite_sum():
 
 
 def require_never_whole(problem, shape):
-    plan, (n, d) = as_plan(problem, None, None, 500, None, None), shape
-    start = (plan, None, as_key(None), None)
-    programs = (
-        loop.start.lower(*start),
-        loop.advance_in_place.lower(plan, loop.start(*start), np.int32(1)),
-    )
-    texts = [program.compile().as_text() for program in programs]
-    assert f"[{n // 4},{d}]" in texts[1]
-    whole = re.findall(rf".*\[(?:{n},{d}|{d},{n})\].*", "\n".join(texts))
+    """A traced solve holds every stage that an eager one can reach."""
+    (n, d), problem = shape, devices.let_compiler_partition(problem)
+    text = jax.jit(jaxvr.solve).lower(problem).compile().as_text()
+    assert f"[{n // 4},{d}]" in text
+    whole = re.findall(rf".*\[(?:{n},{d}|{d},{n})\].*", text)
     assert not whole, f"a device holds the whole of X: {whole}"
 
 

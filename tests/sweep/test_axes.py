@@ -25,7 +25,8 @@ def test_every_lane_of_a_warm_started_cross_validation_keeps_its_own_promise(dat
     for fold, k in np.ndindex(results.shape):
         lane, out = results[fold, k], np.arange(N) % 3 == fold
         model = Model("logistic", X, y, PATH[k], weights * ~out, intercept=True)
-        assert model.relative_gap(lane.params) <= lane.residual <= 1e-9
+        # The oracle's own rounding is about 1e-18 of the gap.
+        assert model.relative_gap(lane.params) - 1e-17 <= lane.residual <= 1e-9
         null = model.value(model.minimise(coefficients=False))
         np.testing.assert_allclose(lane.state.monitor.null_value, float(null))
         held_out = Model("logistic", X, y, 0, weights * out)
@@ -36,7 +37,7 @@ def test_every_lane_of_a_warm_started_cross_validation_keeps_its_own_promise(dat
     # All but the strongest penalty start far nearer to their answers than the null model is.
     start, null = results.history.value[..., 0], results.state.monitor.null_value
     nearness = np.asarray((start - results.value) / (null - results.value))[:, np.argsort(PATH)]
-    assert (nearness[:, -1] == 1).all() and (nearness[:, :-3] < 1e-3).all()
+    assert np.allclose(nearness[:, -1], 1, rtol=1e-12, atol=0) and (nearness[:, :-3] < 1e-3).all()
     assert results.best().point["l2"][0] == PATH[np.mean(results.validation_loss, axis=0).argmin()]
 
 

@@ -56,8 +56,11 @@ def test_a_grid_larger_than_memory_runs_in_blocks_of_one_compilation(
     steps = np.linspace(0.05, 0.3, 23)
     monkeypatch.setattr(jaxvr.hardware, "device_memory", lambda: 1e6)  # a few lanes at a time
     monkeypatch.setattr(jaxvr.sweeps.schedule, "_WORTH_A_THREAD", 1)
+    jaxvr.solve(problem, jaxvr.svrg(0.1))  # A lane's certificate is that of a single run.
+    compilations.clear()
     results = jaxvr.sweep(problem, jaxvr.svrg(), step_size=steps, progress=True)
-    assert "23/23" in capsys.readouterr().err and len(compilations) <= 3
+    once = ["init", "report", "origin", "epoch"]
+    assert "23/23" in capsys.readouterr().err and len(compilations) == len(once)
     for i in (0, 11, 22):
         assert_same_run(results[i], jaxvr.solve(problem, jaxvr.svrg(steps[i])))
     with pytest.raises(MemoryError, match="result of 230 lanes"):
@@ -91,13 +94,11 @@ def test_lanes_share_their_batches_and_no_buffer_holds_the_data_for_each(problem
         return jax.vmap(lambda s: jaxvr.solve(problem, jaxvr.svrg(s, batch)).value)(steps)
 
     def by_sweep(problem, steps):
-        job = jaxvr.sweeps.blocks.Job(
-            jaxvr.driver.solve.as_plan(problem, jaxvr.svrg(None, batch), None, 9, None, None),
-            {"step_size": steps}, None, None, False, False,
-        )  # fmt: skip
-        places = {"step_size": np.arange(lanes)[None]}
-        run = jaxvr.sweeps.blocks.start(job, places, np.zeros((1, 2), np.uint32), None)
-        return jaxvr.sweeps.blocks.advance(job, places, run, 9)
+        task = jaxvr.driver.solve.as_task(problem, jaxvr.svrg(None, batch), None, 9, None, None)
+        job = jaxvr.sweeps.blocks.Job(task, {"step_size": steps}, None, None, False, False)
+        block = jaxvr.sweeps.blocks.Block(job, job, {"step_size": np.arange(lanes)[None]})
+        keys, live = np.zeros((1, lanes, 2), np.uint32), np.ones((1, lanes), bool)
+        return block.epoch(block.init(None, keys), keys, None, live)
 
     text = str(jax.make_jaxpr(by_vmap if how == "vmap" else by_sweep)(problem, np.ones(lanes)))
     shapes = {tuple(sorted(map(int, s.split(",")))) for s in re.findall(r"f64\[([\d,]+)\]", text)}

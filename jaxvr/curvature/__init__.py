@@ -1,1 +1,0 @@
-"""Preconditioners and sampling weights, from a problem's second derivatives."""

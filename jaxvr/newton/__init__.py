@@ -1,0 +1,1 @@
+"""Second-order machinery on flat vectors: the default method's steps, and the certificate."""

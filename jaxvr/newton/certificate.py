@@ -1,0 +1,218 @@
+"""Bounds on the gap f − f*: the one test of convergence, whatever the method.
+
+For any step s, move each example's gradient as the Hessian says that s would. That gives a point of
+the dual problem, which costs at most sᵀHs, as a Kullback–Leibler divergence is at most a χ² one.
+What is left of the gradient is then bounded through the penalty. Conjugate gradients only look for
+a good s, so the bound does not rest on the preconditioner.
+"""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from jaxvr import staging
+from jaxvr.newton import conjugate_gradients, model
+from jaxvr.newton.conjugate_gradients import Iterate, Quadratic, Solution
+from jaxvr.newton.objective import Hessian, Objective, Point
+from jaxvr.newton.preconditioners import Preconditioner
+from jaxvr.newton.regularisers import Face, Smooth
+from jaxvr.products import dot
+from jaxvr.staging import light, select, xp
+
+MOST_PRODUCTS = 2000
+_MOST_RELAXATIONS = 6
+_MOST_PHASES = 6
+
+
+class Gap(NamedTuple):
+    """f − f* is at most `upper`, and is about `lower` or more."""
+
+    lower: Array
+    upper: Array
+    passes: Array
+
+
+class Request(NamedTuple):
+    """Show that the gap is at most `target`, or give up; if `tight`, measure it all the same."""
+
+    target: Array
+    tight: Array
+    products: Any = MOST_PRODUCTS  # So many may be spent on it.
+
+
+def certify(
+    objective: Objective, point: Point, preconditioner: Preconditioner, request: Request
+) -> Gap:
+    """The bound from the Hessian of all the rows."""
+
+    def attempt(carry: tuple) -> tuple:
+        relaxed, old, count, _ = carry
+        dropped, hessian = xp.abs(point.value - relaxed.value), objective.hessian(relaxed)
+        less = request._replace(target=request.target - dropped)
+        gap, rows, escapes = _bound(objective, relaxed, hessian, preconditioner, less, None)
+        # An example on its way to infinity lends H a curvature that will not last, and so can hide
+        # any gap. Then bound the gap of the problem without it, and add what it still costs.
+        relaxed = staging.cond(escapes, lambda: objective.evaluate(point.w, rows), relaxed)
+        upper = select(escapes, zero + xp.inf, gap.upper + dropped)
+        gap = Gap(gap.lower + dropped, upper, old.passes + gap.passes + escapes)
+        return relaxed, gap, count + 1, escapes
+
+    zero = xp.zeros_like(point.value)
+    start = (point, Gap(zero, zero, zero), zero, zero == 0)
+    return staging.while_loop(lambda c: c[3] & (c[2] < _MOST_RELAXATIONS), attempt, start)[1]
+
+
+def certify_by_sample(
+    objective: Objective, point: Point, preconditioner: Preconditioner, request: Request
+) -> Gap:
+    """The bound from moving only the gradients of P's sample, which reads no other rows.
+
+    Each of them must move for all that it stands for, so this is that many times too large.
+    """
+    batch = preconditioner.sample
+    assert batch is not None
+    inflation = _inflation(batch.rows, batch.shares(objective.n))
+    hessian = objective.sample(point, batch)
+    gap, _, escapes = _bound(objective, point, hessian, preconditioner, request, inflation)
+    upper = select(escapes, gap.upper + xp.inf, gap.upper)
+    return Gap(gap.lower, upper, gap.passes * (len(batch.rows) / objective.sizes[0]))
+
+
+def rounding_gap(objective: Objective, point: Point, diagonal: Array) -> Array:
+    """What rounding the predictions and the intercept may add to the gap, unseen by a gradient."""
+    squares = _weighted_squares(point.w, objective.uncentred(diagonal, point))
+    error = objective.coordinates.intercept_error(point.w)
+    return objective.eps**2 / 24 * squares + point.curvature * error**2 / 2
+
+
+def add_gaps(x: Array, y: Array) -> Array:
+    """The gap from two errors in the parameters, each of which alone would leave one of these."""
+    return (xp.sqrt(x) + xp.sqrt(y)) ** 2
+
+
+def _bound(
+    objective: Objective,
+    point: Point,
+    hessian: Hessian,
+    preconditioner: Preconditioner,
+    request: Request,
+    inflation: Array | None,
+) -> tuple[Gap, Any, Array]:
+    """The gap; the memory of a point without the examples that escape; and if any does."""
+    face = objective.regulariser.face(point.w, point.grad)
+    diagonal = objective.current_diagonal(hessian, staging.fetch(preconditioner.diagonal))
+    quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
+    solution, remainder = _newton_step(objective, point, quadratic, face, request)
+    step, _, decrease, flattest, _ = solution.kept
+
+    # Where the curvature is negative f is not convex, and only a stationary point can be claimed.
+    concave = _is_concave(objective, solution)
+    remainder = select(concave, solution.energy * objective.eps**-0.25, remainder)
+    promising = ~concave & (request.tight | (2 * decrease + remainder <= request.target))
+    cost, rows, escapes, passes = staging.cond(
+        promising & xp.isfinite(remainder),
+        lambda: objective.dual_point(hessian, step, inflation),
+        (2 * decrease, hessian.rows, promising & False, 0 * decrease),
+    )
+    upper = (
+        xp.maximum(cost + _weighted_squares(step, objective.regulariser.l2), 2 * decrease)
+        + remainder
+    )
+    # The gradient's own rounding error counts for most along the flattest direction.
+    upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
+    upper = select(xp.isnan(upper), decrease + xp.inf, upper)
+    return Gap(decrease, upper, solution.products + passes), rows, escapes
+
+
+def _newton_step(
+    objective: Objective, point: Point, quadratic: Quadratic, face: Face, request: Request
+) -> tuple[Solution, Array]:
+    """Newton's step as far as it is needed, and a bound on what more could be gained.
+
+    Nothing but the least curvature bounds a gradient in a coordinate without a penalty, such as an
+    intercept. So every other phase steps in those alone, until only rounding is left.
+    """
+    regulariser, room = objective.regulariser, objective.room(point.value)
+    target, tight, limit = request
+
+    def allowed(iterate: Iterate) -> Array:
+        return xp.maximum(target - 2.2 * iterate.decrease, tight * iterate.decrease)
+
+    def hopeful(iterate: Iterate) -> Array:
+        return tight | (allowed(iterate) > 0)
+
+    def phase(carry: tuple) -> tuple:
+        old, _, count = carry
+        unpenalised_only = count % 2 == 1
+        free, curvature = _phase(
+            regulariser, face.free, quadratic.diagonal, quadratic.least_curvature, count
+        )
+        most = limit + unpenalised_only * 2 * min(len(point.w), 8) - old.products
+
+        def go_on(new: Solution) -> Array:
+            share = select(unpenalised_only, 0.2, 0.6)
+            enough = new.kept.error <= share * allowed(new.kept)
+            return ~enough & hopeful(new.kept) & (new.products < most)
+
+        def precondition(r: Array) -> Array:
+            return model.masked(free, quadratic.precondition(model.masked(free, r)))
+
+        new = conjugate_gradients.minimise(
+            quadratic._replace(precondition=precondition),
+            old.kept,
+            lambda r: _error(regulariser, point.w, r, free, curvature, room),
+            go_on,
+        )
+        remainder = staging.cond(
+            unpenalised_only,
+            lambda: _remainder(regulariser, point.w, face, new.kept, curvature, room),
+            zero + xp.inf,
+        )
+        return new._replace(products=old.products + new.products), remainder, count + 1
+
+    def go_on(carry: tuple) -> Array:
+        solution, remainder, count = carry
+        again = (count % 2 == 1) | ((solution.products < limit) & (count < _MOST_PHASES))
+        undecided = hopeful(solution.kept) & ~(remainder <= allowed(solution.kept))
+        return undecided & again & ~_is_concave(objective, solution)
+
+    zero = xp.zeros_like(point.value)
+    first = Solution(Iterate.first(face.gradient), zero, zero + xp.nan, zero)
+    return staging.while_loop(go_on, phase, (first, zero + xp.inf, zero))[:2]
+
+
+def _is_concave(objective: Objective, solution: Solution) -> Array:
+    return solution.blocked_by < -(objective.eps**0.8)
+
+
+@light
+def _phase(regulariser: Smooth, free: Any, diagonal: Array, least: float, count: Array) -> tuple:
+    """The coordinates that a phase moves, and the curvature by which it measures their gradient."""
+    unpenalised, unpenalised_only = regulariser.unpenalised, count % 2 == 1
+    moving = unpenalised | ~unpenalised_only
+    share = xp.where(unpenalised & ~unpenalised_only, 0.01 * 0.1**count, least)
+    curvature = xp.maximum(regulariser.l2, share.astype(diagonal.dtype) * diagonal)
+    return moving if free is None else moving & free, curvature
+
+
+@light
+def _error(regulariser: Smooth, w: Array, r: Array, free: Array, *bounds: Array) -> Array:
+    return regulariser.gap_bound(w, xp.where(free, r, 0), *bounds)
+
+
+@light
+def _remainder(regulariser: Smooth, w: Array, face: Face, at: Iterate, *bounds: Array) -> Array:
+    r, excess = regulariser.subgradient(w, face, at.step, at.gradient)
+    return regulariser.gap_bound(w, r, *bounds) + xp.abs(dot(r, at.step)) + excess
+
+
+@light
+def _weighted_squares(v: Array, weights: Array) -> Array:
+    return dot(v, weights * v)
+
+
+@light
+def _inflation(rows: Array, shares: Array) -> Array:
+    """How many rows each of a sorted sample stands for, together with its repeats."""
+    repeats = xp.searchsorted(rows, rows, side="right") - xp.searchsorted(rows, rows)
+    return shares * repeats.astype(shares.dtype)

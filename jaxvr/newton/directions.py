@@ -1,0 +1,269 @@
+"""The line along which an epoch of the default method searches, for each kind of penalty."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxvr import staging
+from jaxvr.newton import active_set, conjugate_gradients, faces, fista, model, working_set
+from jaxvr.newton.active_set import Subproblem
+from jaxvr.newton.line_search import Line, ray, segment
+from jaxvr.newton.objective import Hessian, Objective, Point
+from jaxvr.newton.plan import Plan
+from jaxvr.newton.regularisers import Face
+from jaxvr.newton.secants import Secants
+from jaxvr.penalties import Pieces
+from jaxvr.products import dot
+from jaxvr.staging import light, select, xp
+
+_EXACT_ROUNDS = 20  # An active-set method on the exact Hessian takes at most so many.
+
+
+class Effort(NamedTuple):
+    """How hard conjugate gradients try."""
+
+    accuracy: Array  # They may leave this share of the squared gradient,
+    products: Array  # and take at most so many products.
+
+
+class Epoch(NamedTuple):
+    """What a direction is found from."""
+
+    objective: Objective
+    plan: Plan
+    point: Point
+    hessian: Hessian
+    preconditioner: Any
+    secants: Secants
+    # From P, the free coordinates, the full gradient and a first move: the last move, and records.
+    inner_steps: Callable[[Any, Array | None, Array, Array | None], tuple[Array, Any]]
+    automatic: bool  # The user has not set the steps' size.
+
+    @property
+    def regulariser(self) -> Any:
+        return self.objective.regulariser
+
+    @property
+    def diagonal(self) -> Array:
+        return staging.fetch(self.preconditioner.diagonal)
+
+    @property
+    def subproblem(self) -> Subproblem:
+        return Subproblem(self.point.w, self.point.grad, self.regulariser.pieces, self.diagonal)
+
+    def along(self, direction: Array) -> Line:
+        return ray(self.regulariser, self.point.w, self.point.grad, direction)
+
+    def towards(self, end: Array) -> Line:
+        return segment(self.regulariser, self.point.w, self.point.grad, end)
+
+    def newton_step(self, face: Face, effort: Effort) -> tuple[Array, Array]:
+        """The exact Hessian's step on a face by conjugate gradients, and the products taken."""
+        on_face = model.on_face(
+            self.objective, self.point, self.hessian, self.preconditioner, face, self.diagonal
+        )
+        confined = model.confined(on_face, face.free)
+        gradient = model.masked(face.free, face.gradient)
+        solution, _ = conjugate_gradients.solve(confined, gradient, *effort)
+        return solution.kept.step, solution.products
+
+
+class Proposal(NamedTuple):
+    line: Line
+    fallback: Callable[[], Line]  # This one surely descends.
+    records: Any = None
+    passes: Any = 0
+    uses_preconditioner: Any = True  # If so, a new one may cure slow progress.
+
+
+def smooth(epoch: Epoch) -> Proposal:
+    """With l2 alone: the inner steps, corrected by the secants."""
+    grad, alpha = epoch.secants.correct_gradient(epoch.point.grad)
+    step, records = epoch.inner_steps(epoch.preconditioner, None, grad, None)
+
+    def fallback() -> Line:
+        ascent = epoch.preconditioner.precondition(epoch.hessian, epoch.point.grad, None)
+        return epoch.along(_negated(ascent))
+
+    return Proposal(epoch.along(epoch.secants.correct_step(step, alpha)), fallback, records)
+
+
+def exact_smooth(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    step, products = epoch.newton_step(Face(epoch.point.grad), effort)
+    return epoch.along(step), products
+
+
+def piecewise(epoch: Epoch) -> Proposal:
+    return (_on_proximal_face if epoch.plan.is_factored else _on_opened_face)(epoch)
+
+
+def exact_piecewise(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    """The active-set method, on the exact Hessian."""
+    shape, budget = epoch.point.w.shape, 4 * effort.products
+
+    def solve(free: Array, right: Array) -> tuple[Array, Array]:
+        face = Face(_shaped(right, shape), _shaped(free, shape))
+        step, products = epoch.newton_step(face, effort)
+        return _shaped(_negated(step), right.shape), products / budget + 1 / _EXACT_ROUNDS
+
+    def times(v: Array) -> Array:
+        return _shaped(epoch.hessian.product(_shaped(v, shape)), v.shape)
+
+    w, spent = active_set.minimise(_in_rows(epoch.subproblem, 1), times, solve)
+    return epoch.towards(_shaped(w, shape)), spent * budget
+
+
+def by_prox(epoch: Epoch) -> Proposal:
+    """With groups or any other penalty: the proximal Newton point, by FISTA."""
+    point, whole = epoch.point, epoch.plan.is_factored and epoch.plan.is_whole
+    matrix, limit = epoch.hessian, 200
+    if whole:
+        matrix = epoch.preconditioner
+        limit = int(min(20_000, max(limit, active_set.WORK / 24 / point.w.size**2)))
+    end, products = fista.minimise(
+        matrix, epoch.regulariser, point.w, point.grad, epoch.diagonal, limit
+    )
+    line = epoch.towards(end)
+    return Proposal(line, lambda: line, passes=0 if whole else products)
+
+
+def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    """Newton's step in the groups that are not 0, where their norms are smooth."""
+    w, grad, regulariser = epoch.point.w, epoch.point.grad, epoch.regulariser
+    step, products = epoch.newton_step(regulariser.face(w, grad), effort)
+
+    def change(line: Line) -> Array:
+        return line.slope + _half_form(line.direction, epoch.hessian.product(line.direction))
+
+    # Stopping groups at 0 finds them quickly, but may undo moves that cancel each other.
+    stopped = epoch.towards(regulariser.on_face(w, step))
+    straight = epoch.towards(regulariser.along(w, grad, step, epoch.hessian.product(step)))
+    return select(change(stopped) < change(straight), stopped, straight), products + 3
+
+
+PROPOSALS = {"smooth": smooth, "piecewise": piecewise, "groups": by_prox, "prox": by_prox}
+EXACT = {"smooth": exact_smooth, "piecewise": exact_piecewise, "groups": exact_groups}
+
+
+def _on_proximal_face(epoch: Epoch) -> Proposal:
+    """With a factored P: smooth steps on the face of P's proximal Newton point."""
+    plan, w, P = epoch.plan, epoch.point.w, epoch.preconditioner
+    in_blocks = _in_rows(epoch.subproblem, len(P.matrix))
+    safe = _shaped(active_set.minimise_dense(in_blocks, P.matrix, P.product), w.shape)
+    if plan.preconditioner == "cholesky" and plan.is_whole and epoch.automatic and not plan.batches:
+        line = epoch.towards(safe)
+        return Proposal(line, lambda: line)
+
+    face, grad, off_face = _face_of(safe, w, epoch.point.grad, epoch.regulariser.pieces)
+    restricted = P.restrict(face.free, None)
+    # What Newton's step on the face leaves of the way to `safe` is the jump onto the face.
+    jump = _jump(safe, w, restricted.precondition(epoch.hessian, grad, face.free), off_face)
+    if plan.batches and len(w) == 1:  # Here the secants were found to slow SVRG down.
+        step, records = epoch.inner_steps(restricted, face.free, grad, jump)
+    else:
+        step, records = _corrected(
+            epoch, epoch.secants.forget(off_face), restricted, face, grad, jump
+        )
+
+    # Where P is ill-conditioned, clipping undoes moves that cancel each other.
+    clipped, way = _clipped(face, w, step, safe)
+    end = _nearest_between(clipped, safe, w, step, P.product(way))
+    return Proposal(epoch.towards(end), lambda: epoch.towards(safe), records)
+
+
+def _on_opened_face(epoch: Epoch) -> Proposal:
+    """With any other P: smooth steps on the point's own face.
+
+    That opens where the gradient leads off a breakpoint, as in Andrew and Gao's OWL-QN (2007).
+    While few coordinates are free, Newton's step on a working set is far better.
+    """
+    w, subproblem = epoch.point.w, epoch.subproblem
+    end, few = w, xp.zeros((), bool)
+    if epoch.automatic and epoch.plan.working_sets:
+        end, few = working_set.minimise(subproblem, epoch.hessian, epoch.plan.working_sets)
+
+    def quasi_newton() -> tuple[Array, Any]:
+        face, grad = _opened_face(subproblem)
+        restricted = epoch.preconditioner.restrict(face.free, None)
+        step, records = _corrected(epoch, epoch.secants, restricted, face, grad, None)
+        return _clipped(face, w, step, w)[0], records
+
+    if epoch.automatic and epoch.plan.working_sets:
+        end, records = staging.cond(~few, lambda: quasi_newton()[0], end), None
+    else:
+        end, records = quasi_newton()
+    return Proposal(
+        epoch.towards(end), lambda: epoch.towards(_jacobi_point(subproblem)), records, 0, ~few
+    )
+
+
+def _corrected(
+    epoch: Epoch, secants: Secants, P: Any, face: faces.Orthant, grad: Array, first: Array | None
+) -> tuple[Array, Any]:
+    """The inner steps on a face, corrected by the secants."""
+    secants = secants.restrict(face.free)
+    grad, alpha = secants.correct_gradient(grad)
+    step, records = epoch.inner_steps(P, face.free, grad, first)
+    return secants.correct_step(step, alpha), records
+
+
+@light
+def _half_form(v: Array, image: Array) -> Array:
+    return dot(v, image) / 2
+
+
+@light
+def _negated(v: Array) -> Array:
+    return -v
+
+
+@functools.partial(light, static_argnums=1)
+def _shaped(v: Array, shape: tuple[int, ...]) -> Array:
+    return v.reshape(shape)
+
+
+@functools.partial(light, static_argnums=1)
+def _in_rows(problem: Subproblem, rows: int) -> Subproblem:
+    shape = problem.start.shape
+    return jax.tree.map(lambda a: xp.broadcast_to(a, shape).reshape(rows, -1), problem)
+
+
+@light
+def _face_of(end: Array, w: Array, grad: Array, pieces: Pieces) -> tuple:
+    """The face of `end`, the gradient on it at w, and whether w lies off it."""
+    face = faces.orthant(end, pieces)
+    return face, xp.where(face.free, grad + face.slope, 0), (face.clip(w) != w).any()
+
+
+@light
+def _opened_face(problem: Subproblem) -> tuple[faces.Orthant, Array]:
+    least = faces.least_subgradient(problem.grad, problem.start, problem.pieces)
+    return faces.orthant(problem.start, problem.pieces, least), least
+
+
+@light
+def _jacobi_point(problem: Subproblem) -> Array:
+    face, least = _opened_face(problem)
+    return face.clip(problem.start - least / problem.diagonal)
+
+
+@light
+def _jump(safe: Array, w: Array, ascent: Array, off_face: Array) -> Array:
+    return xp.where(off_face, safe - w + ascent, 0)
+
+
+@light
+def _clipped(face: faces.Orthant, w: Array, step: Array, other: Array) -> tuple[Array, Array]:
+    """Where the step ends on the face, and the way from there to another point."""
+    clipped = face.clip(w + step)
+    return clipped, other - clipped
+
+
+@light
+def _nearest_between(start: Array, end: Array, w: Array, step: Array, image: Array) -> Array:
+    """The point of a segment that is nearest to w + step in P's norm, given P·(end − start)."""
+    share = dot(w + step - start, image) / dot(end - start, image)
+    return select(share < 1, select(share > 0, start + share * (end - start), start), end)

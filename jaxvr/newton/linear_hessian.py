@@ -1,0 +1,250 @@
+"""The Hessian of a linear model, Xᵀ·diag(ℓ″)·X + l2, for the centred columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxvr import staging, tree
+from jaxvr.newton.objective import Hessian
+from jaxvr.problems.linear import LinearModel
+from jaxvr.products import gram
+from jaxvr.sampling import Batch, take
+from jaxvr.staging import OnDevice, light, stage, xp
+from jaxvr.tree import pytree, static
+
+_KERNEL_BLOCK = 2048  # So many columns are scaled at a time, so that X is not copied.
+
+
+@pytree
+class Predictions(OnDevice):
+    """What a point remembers of the rows."""
+
+    z: Array
+    derivative: Any
+    error: Any  # This is the rounding in z, as a multiple of that in predicting afresh.
+
+
+@pytree
+class Design(OnDevice):
+    """The matrix [1, X − centre], or X alone if there is no intercept. It is never formed."""
+
+    model: LinearModel
+    centre: Array | None
+    padding: Array | None  # This is 1 for each column that is only there to round the shape up.
+
+    def matvec(self, vectors: Array) -> Array:
+        """Shape (n, k), from k vectors."""
+        X, coef = self.model.X, vectors[:, self.centre is not None :]
+        z = X.matvec(coef[0])[:, None] if len(coef) == 1 else X.matvec(coef.T)
+        if self.centre is not None:
+            z += (vectors[:, 0] - (coef * self.centre[None]).sum(axis=1))[None]
+        return self.model.drop_unweighted(z)
+
+    def rmatvec(self, rows: Array) -> Array:
+        """k vectors, from shape (n, k)."""
+        X = self.model.X
+        coef = X.rmatvec(rows[:, 0])[None] if rows.shape[1] == 1 else X.rmatvec(rows).T
+        if self.centre is None:
+            return coef
+        sums = rows.sum(axis=0)[:, None]
+        return jnp.concatenate([sums, coef - sums * self.centre[None]], axis=1)
+
+    @stage
+    def forward(self, v: Array) -> Array:
+        """The change in the predictions for a step v."""
+        return self.matvec(v).reshape(-1, *self.model.outputs)
+
+    @stage
+    def backward(self, derivative: Array) -> Array:
+        """The gradient, from each row's derivative."""
+        model = self.model
+        grad = self.rmatvec(model.weigh(derivative).reshape(model.n, -1)) / model.n
+        if not model.row_loss.shift_invariant:
+            return grad
+        # Only rounding keeps the outputs' gradients from adding up to 0, and no step can cure it.
+        sizes = jnp.abs(grad).sum(axis=0, keepdims=True)
+        return grad - jnp.abs(grad) * jnp.where(sizes > 0, grad.sum(0, keepdims=True) / sizes, 0)
+
+    def to_dense(self) -> Array:
+        X = self.model.X.to_dense()
+        if self.centre is not None:
+            X = jnp.concatenate([jnp.ones((len(X), 1), X.dtype), X - self.centre[None]], axis=1)
+        return self.model.drop_unweighted(X)
+
+    @stage
+    def column_squares(self, weights: Array) -> Array:
+        """Shape (1, dim), for the mean of the rows of `weights`."""
+        weights = weights.mean(axis=0)
+        squares = self.model.X.column_squares(weights, self.centre)
+        return (squares if self.centre is None else jnp.append(weights.sum(), squares))[None]
+
+    def subset(self, batch: Batch) -> "Design":
+        return tree.replace(self, model=self.model.subset(batch))
+
+
+@pytree
+class LinearHessian(Hessian):
+    design: Design
+    rows: Predictions
+    l2: Array
+    centres_outputs: bool = static()  # Only l2 curves along a shift of all outputs at once.
+
+    pass_cost = 0.0  # Products with the stored curvatures evaluate no gradient.
+
+    @property
+    def weights(self) -> Array | None:
+        return self.design.model.weights
+
+    def product(self, v: Array) -> Array:
+        model = self.design.model
+        change = _curved(model.row_loss, self.rows.z, model.y, self.design.forward(v))
+        return _plus_l2(self.design.backward(change), self.l2, v)
+
+    def secant(self, moved: Array, batch: Batch) -> Array:
+        design = self.design.subset(batch)
+        z = take(self.rows.z, batch.rows) + design.forward(moved)
+        derivative = design.model.row_loss.derivative(z, design.model.y)
+        return (
+            design.backward(derivative - take(self.rows.derivative, batch.rows)) + self.l2 * moved
+        )
+
+    @stage
+    def curvatures(self) -> Array:
+        model = self.design.model
+        curvature = jnp.abs(model.row_loss.curvature(self.rows.z, model.y))
+        if model.outputs:  # Otherwise rounding sends a class that no row can be in to infinity.
+            least = jnp.finfo(curvature.dtype).eps ** 0.8
+            curvature = jnp.maximum(curvature, least * curvature.max(axis=1, keepdims=True))
+        return model.weigh(curvature).reshape(model.n, -1).T / model.n
+
+    def diagonal(self, guess: Any, key: Any) -> tuple[Array, int]:
+        return self.filled(self.design.column_squares(self.curvatures()), complete=True)[0], 0
+
+    def own_diagonal(self) -> Array:
+        """The diagonal of the whole Hessian, averaged over the outputs."""
+        return _with_l2(self.diagonal(None, None)[0], self.l2)
+
+    def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
+        if batch is None:
+            return _sum_of_squares(self.design.to_dense(), curvatures, dtype)
+        curvatures = take(curvatures, batch.rows) * batch.shares(len(curvatures))
+        return _sum_of_squares(self.design.subset(batch).to_dense(), curvatures, dtype)
+
+    def times(self, curvatures: Array, vectors: Array) -> Array:
+        return self.design.rmatvec(curvatures[:, None] * self.design.matvec(vectors))
+
+    def row_forms(self, vectors: Array) -> Array:
+        return (self.design.matvec(vectors) ** 2).mean(axis=1)
+
+    def filled(self, diagonal: Array, complete: bool) -> tuple[Array, Array]:
+        design, (centre, padding) = (
+            self.design,
+            staging.fetch((self.design.centre, self.design.padding)),
+        )
+        diagonal, missing, is_needed = _missing(diagonal, centre, padding, self.l2, complete)
+
+        def typical() -> Array:
+            evenly = _mean_curvature(design.model, self.curvatures())
+            squares = design.column_squares(evenly)
+            return _fill(
+                diagonal, missing, _missing(squares, centre, padding, self.l2, True)[0], evenly
+            )
+
+        return staging.cond(is_needed, typical, diagonal), is_needed
+
+    def around(self, solve: Callable[[Array], Array], v: Array, diagonal: Array) -> Array:
+        if not self.centres_outputs:
+            return solve(v)
+        shift, l2 = v.mean(axis=0, keepdims=True), self.l2
+        steps, floor = solve(v - shift), 100 * np.finfo(v.dtype).eps * diagonal.mean(axis=0)
+        shift = xp.where(l2 > 0, shift / (l2 + floor[None]), 0)
+        return steps - steps.mean(axis=0, keepdims=True) + shift
+
+    def submatrix(self, chosen: Array) -> Array:
+        """The loss's exact Hessian in the chosen coordinates of all the outputs, end to end."""
+        design, model = self.design, self.design.model
+        X, first = model.X.to_dense(), int(design.centre is not None)
+        output, column = jnp.divmod(chosen, first + X.shape[1])
+        rows = jnp.take(X, column - first, axis=1, mode="clip")
+        if design.centre is not None:
+            centre = jnp.take(design.centre, column - 1, mode="clip")
+            rows = jnp.where(column[None] > 0, rows - centre[None], 1)
+        rows = model.drop_unweighted(rows)
+        if not model.outputs:
+            return _sum_of_squares(rows, self.curvatures()[0], X.dtype)
+        within = gram(rows.T * jnp.sqrt(self.curvatures())[output])
+        coupled = rows * model.row_loss.coupling(self.rows.z, model.y)[:, output]
+        across = _sum_of_squares(coupled, model.row_weights(X.dtype) / model.n, X.dtype)
+        return jnp.where(output[:, None] == output[None], within, -across)
+
+    def kernel(self, scale: Array) -> Array:
+        """The n × n products of the rows, with each column's terms times its `scale`."""
+        model, centre = self.design.model, self.design.centre
+        X = model.X.to_dense()
+        (n, d), of_intercept = X.shape, 0 if centre is None else scale[0]
+        width, scale = -(-d // -(-d // _KERNEL_BLOCK)), scale[-d:]
+        centre = jnp.zeros(d, X.dtype) if centre is None else centre
+
+        def add_block(k: Array, total: Array) -> Array:
+            first = jnp.minimum(k * width, d - width)  # The last block overlaps the one before.
+            block, mean, factor = (
+                lax.dynamic_slice_in_dim(a, first, width, -1) for a in (X, centre, scale)
+            )
+            factor = jnp.where(first + jnp.arange(width) >= k * width, factor, 0)
+            block = model.drop_unweighted((block - mean[None]) * jnp.sqrt(factor)[None])
+            return total + gram(block)
+
+        return lax.fori_loop(0, -(-d // width), add_block, jnp.full((n, n), of_intercept, X.dtype))
+
+
+@stage
+def _curved(loss: Any, z: Array, y: Array, dz: Array) -> Array:
+    return loss.hessian_product(z, y, dz)
+
+
+@light
+def _plus_l2(product: Array, l2: Array, v: Array) -> Array:
+    return product + l2 * v
+
+
+@light
+def _missing(diagonal: Array, centre: Any, padding: Any, l2: Array, complete: bool) -> tuple:
+    """The diagonal, at least what rounding leaves; where neither it nor l2 curves; if anywhere."""
+    limits = np.finfo(diagonal.dtype)
+    diagonal, of_mean = diagonal if padding is None else diagonal + padding[None], 0
+    if centre is not None:  # All that is left of a constant column is the error in its mean.
+        of_mean = diagonal[:, :1] * xp.concatenate([xp.zeros(1, centre.dtype), centre**2])[None]
+    missing = diagonal < xp.maximum(float(limits.eps) ** 1.5 * of_mean, float(limits.tiny) ** 0.8)
+    is_covered = (l2 > 0).all(axis=0, keepdims=True) & complete
+    diagonal = xp.where(missing, 100 * limits.eps * of_mean + 0 * diagonal, diagonal)
+    return diagonal, missing & ~is_covered, (missing & ~is_covered).any()
+
+
+@stage
+def _mean_curvature(model: LinearModel, curvatures: Array) -> Array:
+    """Curvatures of the same total, shared out by weight alone."""
+    total = jnp.where(curvatures.any(), curvatures.sum() / len(curvatures), 1)
+    return jnp.broadcast_to(total / model.n * model.row_weights(total.dtype), curvatures.shape)
+
+
+@light
+def _fill(diagonal: Array, missing: Array, typical: Array, evenly: Array) -> Array:
+    """As if all rows had the mean curvature."""
+    return xp.where(missing, xp.where(typical > 0, typical, evenly[0].sum()), diagonal)
+
+
+@light
+def _with_l2(diagonal: Array, l2: Array) -> Array:
+    return diagonal + xp.mean(l2, axis=0, keepdims=True)
+
+
+def _sum_of_squares(rows: Array, weights: Array, dtype: Any) -> Array:
+    """Σᵢ weightᵢ·xᵢxᵢᵀ, multiplied out in `dtype`."""
+    if dtype == rows.dtype:
+        return gram((jnp.sqrt(weights)[:, None] * rows).T)
+    total = jnp.maximum(weights.sum(), jnp.finfo(weights.dtype).tiny)  # float32 has little range.
+    rows = (jnp.sqrt(weights / total)[:, None] * rows).astype(dtype)
+    return gram(rows.T).astype(weights.dtype) * total

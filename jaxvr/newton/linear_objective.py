@@ -1,0 +1,294 @@
+"""A linear model in flat coordinates. Its points remember each row's prediction."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxvr import devices, staging, tree
+from jaxvr.matrices import Dense
+from jaxvr.newton import line_search, padding, regularisers
+from jaxvr.newton.coordinates import LinearCoordinates
+from jaxvr.newton.line_search import Line
+from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
+from jaxvr.newton.objective import Baseline, Move, Objective, Point
+from jaxvr.newton.plan import Shape
+from jaxvr.problems.base import WeightedRows
+from jaxvr.problems.linear import LinearModel
+from jaxvr.problems.linear_params import LinearParams
+from jaxvr.problems.losses import Loss
+from jaxvr.problems.null_model import null_model
+from jaxvr.problems.regulariser import Regulariser
+from jaxvr.sampling import Batch, take
+from jaxvr.staging import OnDevice, light, stage, xp
+from jaxvr.tree import pytree, static
+
+_MOST_STACKED = 2**14  # Of more rows, only about so many are read to set a scale.
+
+
+@pytree
+class LinearObjective(Objective):
+    coordinates: LinearCoordinates
+    design: Design
+    unpenalised_classifier: Array
+    centres_outputs: bool = static()
+
+    difference_cost = 1
+
+    @staticmethod
+    def of(problem: LinearModel, start: LinearParams | None) -> "LinearObjective":
+        """The objective. `start` helps to find the null model, if the loss has a domain."""
+        (n, d), regulariser = problem.X.shape, staging.fetch(problem.regulariser)
+        # What stages never read is dropped, so that it does not tell their programs apart.
+        model = tree.replace(problem, regulariser=Regulariser(None), narrowed=False)
+        origin, shape = None, padding.rounded_shape(problem)
+        if problem.fit_intercept:
+            model, origin = tree.replace(model, X=model.X.unshifted), model.X.origin
+        is_plain = model.X.origin is None and staging.is_eager() and not devices.is_spread(problem)
+        if is_plain and shape != (n, d):
+            model = padding.padded(model, shape)
+            origin = None if origin is None else padding.pad(origin, shape[1:])
+
+        width, first, dtype = model.X.shape[1], int(problem.fit_intercept), model.X.dtype
+        unused: Any = (np.arange(first + width) >= first + d).astype(dtype)
+        design = Design(model, None, unused if shape == model.X.shape else None)
+        centre = _column_means(design) if first else None
+        design = tree.replace(design, centre=centre)
+        coordinates = LinearCoordinates(
+            *staging.fetch((centre, origin)),
+            d=d,
+            width=width,
+            outputs=problem.outputs,
+            dtype=dtype,
+            constrained=regulariser.penalty is not None,
+        )
+        flat = regularisers.flatten(regulariser, coordinates)
+
+        # Without a penalty the null model's coefficients are 0, whatever the padding.
+        start = None if problem.row_loss.finite_everywhere else start
+        is_zero = regulariser.penalty is None and start is None
+        null = null_model(model if is_zero else problem, start)
+        rows = Predictions(null.predictions.z, null.predictions.z, dtype.type(1))
+        w = coordinates.from_params(null.params)
+        classifies = problem.row_loss.classifies and regulariser.is_smooth and model.offset is None
+        entries = math.prod(shape) if model.X.is_dense else model.X.entries
+        layout = "dense" if model.X.is_dense else "sparse"
+        return LinearObjective(
+            coordinates,
+            flat,
+            Baseline(w, null.value, null.floor, null.resolution, rows if is_zero else None),
+            Shape(shape[0], first + shape[1], len(w), entries + shape[0], layout),
+            sizes=(n, first + d),
+            eps=float(np.finfo(dtype).eps),
+            design=design,
+            unpenalised_classifier=xp.all(regulariser.l2 == 0) & classifies,
+            centres_outputs=problem.row_loss.shift_invariant and regulariser.is_smooth,
+        )
+
+    @property
+    def n(self) -> int:
+        return self.design.model.n
+
+    @property
+    def is_quadratic(self) -> bool:
+        return self.design.model.row_loss.quadratic
+
+    def evaluate(self, w: Array, rows: Predictions | None = None) -> Point:
+        rows = self._predict(w) if rows is None else rows
+        return self._between(w, rows, rows, xp.ones_like(rows.error))
+
+    def search(self, point: Point, line: Line, limit: float | None) -> Move:
+        # Predicting afresh, rather than adding X·direction to z, stops rounding from piling up.
+        near, far = point.rows, self._predict(line.end)
+        by_slope = self.design.model.row_loss.convex and limit is None
+
+        def along(t: Array) -> tuple[Array | None, Array, None]:
+            means = _along(self._targets, near, far.z, t, with_loss=not by_slope)
+            rise = None if by_slope else means[1] + self.regulariser.total(line.at(t)) - point.value
+            return rise, line.slope + means[0] + t * line.l2_curvature, None
+
+        accuracy = 0.03 if limit is None else 0.6
+        t, best, _, _ = line_search.search(along, line.slope, point.margin, accuracy, limit)
+        w, inexact = line.at(t), ~((xp.abs(1 - t) * near.error + t <= 8) & (t > 0))
+        far, share = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, t))
+        return Move(self._between(w, near, far, share), best, -t * line.slope / 2, 1)
+
+    def hessian(self, point: Point) -> LinearHessian:
+        shared = self.centres_outputs and len(self.regulariser.l2) == 1
+        return LinearHessian(self.design, point.rows, self.regulariser.l2, shared)
+
+    def sample(self, point: Point, batch: Batch) -> LinearHessian:
+        return tree.replace(_sample(self.hessian(point), batch), l2=self.regulariser.l2)
+
+    def dual_point(self, hessian: LinearHessian, step: Array, inflation: Any) -> tuple:
+        targets, dz = Targets.of(hessian.design.model), hessian.design.forward(step)
+        (cost, moved), rows = _dual_point(targets, hessian.rows.z, dz, inflation)
+        return cost, tree.replace(hessian.rows, z=rows.z), moved > 0, 0 * cost
+
+    def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
+        # Reading the data is worth it only if some coefficient has no l2 to speak of.
+        matters = _has_weak_l2(hessian.l2, diagonal, self.eps, self.coordinates.first)
+        return staging.cond(matters, lambda: _like(diagonal, hessian.own_diagonal()), diagonal)
+
+    def uncentred(self, diagonal: Array, point: Point) -> Array:
+        return _uncentred(diagonal, point.curvature, self.coordinates.centre)
+
+    def identified(self, v: LinearParams) -> LinearParams:
+        if not self.design.model.row_loss.shift_invariant:
+            return v
+        return v._replace(intercept=v.intercept - v.intercept.mean())
+
+    @property
+    def may_separate(self) -> Array:
+        return self.unpenalised_classifier
+
+    def separates(self, w: Array) -> Array:
+        return _separates(self.design, self._predict(w))
+
+    def _predict(self, w: Array) -> Predictions:
+        z, offset = self.design.forward(w), self.design.model.offset
+        z = z if offset is None else _with_offset(z, offset)
+        return Predictions(z, None, xp.ones((), w.dtype))
+
+    def _between(self, w: Array, near: Predictions, far: Predictions, t: Array) -> Point:
+        """The point w, whose predictions lie the share t of the way from `near` to `far`."""
+        loss, means, rows = _evaluate(self._targets, near.z, far.z, t)
+        magnitude, curvature = xp.maximum(means[0], xp.abs(loss)), means[1]
+        dispersion = means[2] / xp.maximum(curvature, np.finfo(w.dtype).tiny)
+        error = staging.select(t == 1, far.error, xp.abs(1 - t) * near.error + t)
+        grad, rows = self.design.backward(rows.derivative), tree.replace(rows, error=error)
+        point = Point(w, loss, grad, magnitude, dispersion, curvature / len(w), rows)
+        return point.penalised(self.regulariser)
+
+    @property
+    def _targets(self) -> "Targets":
+        return Targets.of(self.design.model)
+
+
+@pytree
+class Targets(WeightedRows, OnDevice):
+    """A model without its X, so that what reads only the rows is compiled once for all widths."""
+
+    loss: Loss
+    y: Array
+    weights: Array | None
+
+    usable = None
+
+    @staticmethod
+    def of(model: LinearModel) -> "Targets":
+        return Targets(model.row_loss, model.y, model.weights)
+
+    @property
+    def n(self) -> int:
+        return len(self.y)
+
+    def means(self, *terms: Array) -> Array:
+        """The weighted mean of each term. One sum over a stack is one kernel, and not dozens."""
+        if self.n > _MOST_STACKED:
+            return jnp.stack([self.mean(term) for term in terms])
+        stacked = jnp.stack([self.weigh(term).reshape(self.n, -1) for term in terms])
+        return stacked.reshape(len(terms), -1).sum(axis=1) / self.n
+
+
+def _column_means(design: Design) -> Array:
+    """They are the gradient for derivatives of 1, whose program is needed anyway."""
+    model, dtype = design.model, design.model.X.dtype
+    # Several outputs' gradients are made to add up to 0, so a second one balances the first.
+    row = [1, -1, *[0] * (model.outputs[0] - 2)] if model.outputs else 1
+    ones = xp.full((model.n, *model.outputs), xp.asarray(row, dtype))
+    means = tree.replace(design, centre=xp.zeros(model.X.shape[1], dtype)).backward(ones)
+    return _finite_coefficients(means)
+
+
+@light
+def _finite_coefficients(grad: Array) -> Array:
+    # Bad traced input gives NaN, which must not reach the parameters of a run that diverges.
+    return xp.where(xp.isfinite(grad[0, 1:]), grad[0, 1:], 0)
+
+
+@stage
+def _with_offset(z: Array, offset: Array) -> Array:
+    return z + offset
+
+
+@functools.partial(stage, static_argnames="with_loss")
+def _along(targets: Targets, near: Predictions, far: Array, t: Array, with_loss: bool) -> Array:
+    """The change in the loss's slope at t, and the loss there if it is wanted."""
+    z, (loss, y) = _interpolate(near.z, far, t), (targets.loss, targets.y)
+    change = (loss.derivative(z, y) - near.derivative) * (far - near.z)
+    if not with_loss:
+        return targets.mean(change)[None]
+    return targets.means(_by_row(change), loss.value(z, y))
+
+
+@stage
+def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
+    """The mean loss; the means of its magnitude, ℓ″ and ℓ′², which set scales; and the rows."""
+    loss, z = targets.loss, _interpolate(near, far, t)
+    values, derivative = loss.value(z, targets.y), loss.derivative(z, targets.y)
+    stride = -(-targets.n // _MOST_STACKED)
+    some, *parts = jax.tree.map(
+        lambda a: a[::stride], (tree.replace(targets, loss=None), z, derivative, values)
+    )
+    curvature = jnp.abs(loss.curvature(parts[0], some.y))
+    terms = (
+        jnp.abs(parts[2]) + _by_row(jnp.abs(parts[1] * parts[0])),
+        _by_row(curvature),
+        _by_row(parts[1] ** 2),
+    )
+    if stride > 1:
+        return targets.mean(values), some.means(*terms), Predictions(z, derivative, None)
+    means = some.means(*terms, values)
+    return means[3], means, Predictions(z, derivative, None)
+
+
+def _interpolate(near: Array, far: Array, t: Array) -> Array:
+    return jnp.where(t == 1, far, near + t * (far - near))
+
+
+def _by_row(terms: Array) -> Array:
+    return terms if terms.ndim == 1 else terms.sum(axis=1)
+
+
+@stage
+def _sample(hessian: LinearHessian, batch: Batch) -> LinearHessian:
+    model = hessian.design.model.subset(batch)
+    design = tree.replace(hessian.design, model=tree.replace(model, X=Dense(model.X.to_dense())))
+    rows = Predictions(take(hessian.rows.z, batch.rows), None, None)
+    return tree.replace(hessian, design=design, rows=rows)
+
+
+@stage
+def _dual_point(targets: Targets, z: Array, dz: Array, inflation: Array | None) -> tuple:
+    inflated = dz if inflation is None else (inflation * dz.T).T
+    costs = _by_row(inflated * targets.loss.hessian_product(z, targets.y, dz))
+    saturated = targets.loss.saturate(z, targets.y, inflated)
+    return targets.means(costs, _by_row(jnp.abs(saturated - z))), Predictions(saturated, None, None)
+
+
+@stage
+def _separates(design: Design, rows: Predictions) -> Array:
+    model = design.model
+    return ~model.drop_unweighted(~model.row_loss.separates(rows.z, model.y)).any()
+
+
+@light
+def _has_weak_l2(l2: Array, diagonal: Array, eps: float, first: int) -> Array:
+    return ((l2 < eps * diagonal) & (xp.arange(l2.shape[1]) >= first)[None]).any()
+
+
+@light
+def _like(old: Array, diagonal: Array) -> Array:
+    return xp.broadcast_to(diagonal, old.shape)
+
+
+@light
+def _uncentred(diagonal: Array, curvature: Array, centre: Array | None) -> Array:
+    if centre is None:
+        return diagonal
+    return diagonal + curvature * xp.concatenate([xp.zeros(1, centre.dtype), centre**2])[None]

@@ -1,0 +1,194 @@
+"""What the Newton machinery needs from a problem: its value, a line through it, and its Hessian."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxvr.newton.coordinates import Coordinates
+from jaxvr.newton.line_search import Line
+from jaxvr.newton.plan import Shape
+from jaxvr.newton.regularisers import Smooth
+from jaxvr.problems.evaluation import Evaluation, Rounded
+from jaxvr.sampling import Batch
+from jaxvr.staging import OnDevice, light, xp
+from jaxvr.tree import PyTree, pytree, static
+
+
+@pytree
+class Point(Rounded):
+    """All that one pass over the data finds out about a point."""
+
+    w: Array
+    value: Array
+    grad: Array  # This is the gradient of the loss and the l2 term.
+    magnitude: Array
+    dispersion: Array  # An example's squared gradient is about this times its curvature.
+    curvature: Array  # This is the mean of ℓ″ for a linear model, and otherwise 0.
+    rows: Any  # Only the objective reads this memory of the examples.
+
+    @light
+    def penalised(self, regulariser: Smooth) -> "Point":
+        """The point of f, from that of the loss alone."""
+        penalty, grad = regulariser.total(self.w), self.grad + regulariser.l2 * self.w
+        value, magnitude = self.value + penalty, self.magnitude + xp.abs(penalty)
+        return Point(self.w, value, grad, magnitude, self.dispersion, self.curvature, self.rows)
+
+
+class Move(NamedTuple):
+    """The outcome of a line search."""
+
+    point: Point
+    length: Array  # The minimum lies here, where 1 is the step that was proposed.
+    decrease: Array  # This is as the slope predicts it.
+    passes: Any
+
+
+class Baseline(NamedTuple):
+    """The null model, from which progress is measured."""
+
+    w: Array
+    value: Array  # It is not finite if the loss is not, at every constant that was tried.
+    floor: Array  # This is the loss of a perfect fit, or −∞ if that is not known.
+    resolution: Array  # A smaller decrease than this is lost in rounding the predictions.
+    rows: Any
+
+
+class Hessian(OnDevice, abc.ABC):
+    """The second derivatives of the loss and the l2 term, Σᵢ curvatureᵢ·Aᵢ + diag(l2).
+
+    For a linear model Aᵢ = xᵢxᵢᵀ, and each output has its own curvatures. Otherwise Aᵢ is an
+    example's Hessian, and its curvature is just its weight. Vectors have shape (outputs, dim).
+    """
+
+    l2: Array
+    rows: Any  # This is the point's memory of the examples.
+    pass_cost: ClassVar[float]  # Reading all rows to build a P counts as this many passes.
+
+    @property
+    @abc.abstractmethod
+    def weights(self) -> Array | None:
+        """The examples' weights, whose mean is 1."""
+
+    @abc.abstractmethod
+    def product(self, v: Array) -> Array:
+        """The exact Hessian times v."""
+
+    @abc.abstractmethod
+    def curvatures(self) -> Array:
+        """Shape (outputs, n)."""
+
+    @abc.abstractmethod
+    def diagonal(self, guess: Array, key: Array) -> tuple[Array, Any]:
+        """The loss's positive diagonal, of shape (1, dim), and the passes that it took.
+
+        Where it cannot be computed, it is estimated by improving `guess`.
+        """
+
+    @abc.abstractmethod
+    def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
+        """Σᵢ curvatureᵢ·Aᵢ, or its unbiased estimate from a batch, multiplied out in `dtype`."""
+
+    @abc.abstractmethod
+    def times(self, curvatures: Array, vectors: Array) -> Array:
+        """Σᵢ curvatureᵢ·Aᵢ times each row of `vectors`."""
+
+    @abc.abstractmethod
+    def row_forms(self, vectors: Array) -> Array:
+        """|vᵀAᵢv| for each example, averaged over the rows v of `vectors`."""
+
+    @abc.abstractmethod
+    def filled(self, diagonal: Array, complete: bool) -> tuple[Array, Array]:
+        """The diagonal with a plausible value wherever it shows no curvature, and if it has any.
+
+        It is `complete` if it comes from all the rows.
+        """
+
+    @abc.abstractmethod
+    def secant(self, moved: Array, batch: Batch) -> Array:
+        """The change in a batch's gradient, when the point moves: SVRG's correction."""
+
+    def around(self, solve: Any, v: Array, diagonal: Array) -> Array:
+        """`solve(v)`, corrected for what is known of the Hessian beyond its diagonal blocks."""
+        return solve(v)
+
+
+@pytree
+class Objective(abc.ABC):
+    """A problem in flat coordinates."""
+
+    coordinates: Coordinates
+    regulariser: Smooth
+    baseline: Baseline | None
+    shape: Shape = static()  # A small one is rounded up, so that many problems share a plan.
+    sizes: tuple[int, int] = static()  # These are n and dim, without any padding.
+    eps: float = static()
+
+    difference_cost: ClassVar[int]
+
+    @property
+    @abc.abstractmethod
+    def n(self) -> int:
+        """The number of rows, with any padding."""
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the Hessian is known to be the same everywhere."""
+        return False
+
+    @abc.abstractmethod
+    def evaluate(self, w: Array, rows: Any = None) -> Point:
+        """One pass over the data. `rows` is the point's memory, if that is known."""
+
+    @abc.abstractmethod
+    def search(self, point: Point, line: Line, limit: float | None) -> Move:
+        """Go to the minimum along the line, no further than `limit`."""
+
+    @abc.abstractmethod
+    def hessian(self, point: Point) -> Hessian: ...
+
+    @abc.abstractmethod
+    def sample(self, point: Point, batch: Batch) -> Hessian:
+        """The unbiased estimate of the Hessian from a batch."""
+
+    @abc.abstractmethod
+    def dual_point(
+        self, hessian: Any, step: Array, inflation: Any
+    ) -> tuple[Array, Any, Array, Any]:
+        """What it costs to move each example's gradient as `step` does, `inflation` times over.
+
+        Returns:
+          Σᵢ inflationᵢ·stepᵀHᵢ·step; the memory of a point without the examples that this would
+          drive to infinity; whether there are any; and the passes taken.
+        """
+
+    def current_diagonal(self, hessian: Any, diagonal: Array) -> Array:
+        """The Hessian's diagonal, where a bound may rest on it; `diagonal` is an earlier one."""
+        return diagonal
+
+    def uncentred(self, diagonal: Array, point: Point) -> Array:
+        """The Hessian's diagonal as the stored data gives it, to which rounding is proportional."""
+        return diagonal
+
+    def identified(self, v: PyTree) -> PyTree:
+        """A change in the parameters, without any part that can never change f."""
+        return v
+
+    @property
+    def may_separate(self) -> Any:
+        """Whether f has no minimiser if some w puts every example in its class."""
+        return xp.zeros((), bool)
+
+    def separates(self, w: Array) -> Array:
+        """Whether w puts every example in its class."""
+        return xp.zeros((), bool)
+
+    def snapshot(self, point: Point) -> Evaluation:
+        """The point in the user's terms."""
+        params, grad = self.coordinates.to_params(point.w), self.coordinates.to_gradient(point.grad)
+        return Evaluation(params, point.value, grad, point.magnitude, None)
+
+    def room(self, value: Array) -> Array:
+        """f minus a lower bound on it."""
+        return value + np.inf if self.baseline is None else value - self.baseline.floor

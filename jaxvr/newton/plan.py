@@ -1,0 +1,150 @@
+"""The choice of algorithm: one function from a problem's shape, penalty and device to a plan."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+PRECONDITIONERS = ("cholesky", "sampled", "woodbury", "nystrom", "diagonal")
+
+_ALWAYS_FACTOR = 1100  # Up to this size a matrix is factored even if it is larger than the data.
+_MOST_FACTORED = 4096  # Factoring a matrix costs the cube of its size.
+_MOST_BLOCK_ENTRIES = 2**24
+_SMALL_GRAM = 2**25  # So many multiplications take about a millisecond.
+_PRODUCTS_PER_READ = 32  # A matrix product does so many operations while one entry is read.
+_AMPLE_SAMPLE = 64  # With so many rows for each coordinate, an even sample is nearly exact.
+_SMALL_SAMPLE = 32  # With fewer, inner steps gain more by correcting P than they cost.
+_WORTH_DEFERRING = 16  # A preconditioner that costs more passes waits until a diagonal proves slow.
+
+
+class Shape(NamedTuple):
+    """What the choice depends on. The parameters make up `outputs` vectors of length `dim`."""
+
+    n: int
+    dim: int
+    outputs: int
+    entries: int  # One pass over the data for one output costs as much as reading these.
+    layout: str  # "dense" or "sparse" for a linear model, and otherwise "general".
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How the default method solves one problem.
+
+    Attributes:
+      rows: the number of examples.
+      preconditioner: the kind of P: one of `PRECONDITIONERS`, or a class of your own.
+      step: "smooth", "piecewise", "groups" or "prox", from what the penalty declares.
+      blocks: P has one "joint" block for all outputs, one for "each", or one that is "shared".
+      sample: the rows from which a "sampled" P is built.
+      by_leverage: whether they are drawn by leverage from the start, rather than evenly.
+      rank: that of a "nystrom" sketch.
+      cost: of building P, in passes over the data.
+      deferred: whether P starts as the Hessian's diagonal, and is built only if that proves slow.
+      batches: the number and size of an epoch's batches, or None for one step on all rows.
+      working_sets: the sizes of working set on which a sparse solution is sought.
+    """
+
+    rows: int
+    preconditioner: Any
+    step: str
+    blocks: str
+    sample: int | None
+    by_leverage: bool
+    rank: int | None
+    cost: float
+    deferred: bool
+    batches: tuple[int, int] | None
+    working_sets: tuple[int, ...]
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether P is a matrix from the start, and no two outputs share a block."""
+        dense = self.preconditioner in ("cholesky", "sampled")
+        return dense and not self.deferred and self.blocks != "shared"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether P, once it is built, estimates the whole Hessian with nothing left out."""
+        return self.preconditioner in ("cholesky", "sampled", "woodbury") and self.blocks == "joint"
+
+
+def choose(
+    shape: Shape,
+    step: str,
+    accelerator: bool,
+    preconditioner: Any = None,
+    batch_size: int | None = None,
+    inner_steps: int | None = None,
+) -> Plan:
+    """The plan. The last three arguments override it."""
+    n, dim, outputs, entries, layout = shape
+    # A larger sample makes a better P, as long as it costs no more than about an epoch.
+    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 128 * dim, 64 * n // dim)))
+    rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
+    kind = preconditioner or _preconditioner(shape, step)
+    if kind == "woodbury" and (step != "smooth" or layout != "dense"):
+        raise ValueError('preconditioner="woodbury" needs a dense X and no penalty but l2')
+
+    blocks = "joint" if outputs == 1 else "shared"
+    if outputs > 1 and kind == "cholesky" and _is_small_jointly(shape):
+        blocks = "joint"
+    elif outputs > 1 and kind in ("cholesky", "sampled") and outputs <= 64:
+        blocks = "each" if outputs * dim**2 <= _MOST_BLOCK_ENTRIES else "shared"
+
+    count = {"joint": outputs**2, "each": outputs, "shared": 1}[blocks]
+    work = {
+        "cholesky": count * (n + 2 * dim) * dim**2 / _PRODUCTS_PER_READ,
+        "sampled": count * (sample + 2 * dim) * dim**2 / _PRODUCTS_PER_READ,
+        "woodbury": 2 * n**2 * (dim + n) / _PRODUCTS_PER_READ,
+        "nystrom": 16 * entries + 1e4 * dim,
+    }.get(kind, 0)
+    cost = 1 + work / (entries * outputs**0.5 + 2e5)
+    deferred = cost > _WORTH_DEFERRING and (step == "smooth" or kind == "nystrom")
+    deferred &= preconditioner is None and (blocks != "joint" or outputs == 1)
+
+    size = batch_size or max(256, n // (16 if accelerator else 1024), dim * max(3, outputs // 4))
+    pays = kind == "sampled" and not deferred and layout != "sparse" and n >= max(4 * size, 4000)
+    pays &= accelerator or sample < _SMALL_SAMPLE * dim
+    batches = None
+    if (pays and step in ("smooth", "piecewise")) or batch_size or inner_steps:
+        batches = inner_steps or int(min(max(0.6 * n / size, 8), 128)), size
+
+    plan = Plan(
+        rows=n,
+        preconditioner=kind,
+        step=step,
+        blocks=blocks,
+        sample=sample if kind == "sampled" else None,
+        by_leverage=kind == "sampled" and (sample < _AMPLE_SAMPLE * dim or batches is not None),
+        rank=rank if kind == "nystrom" else None,
+        cost=round(cost, 1),
+        deferred=deferred,
+        batches=batches,
+        working_sets=(),
+    )
+    if step == "piecewise" and layout == "dense" and not (plan.is_factored or batches):
+        plan = dataclasses.replace(plan, working_sets=_working_sets(shape))
+    return plan
+
+
+def _preconditioner(shape: Shape, step: str) -> str:
+    n, dim, outputs, entries, layout = shape
+    if step == "smooth" and layout == "dense" and max(200, 2 * n) < dim and n <= _MOST_FACTORED:
+        return "woodbury"
+    most = _MOST_FACTORED if step == "smooth" else _MOST_FACTORED // 2
+    if dim > _ALWAYS_FACTOR and not (dim <= most and dim**2 <= 4 * entries):
+        return "nystrom"
+    small = layout != "general" and n * (outputs * dim) ** 2 <= _SMALL_GRAM
+    return "cholesky" if n <= 2 * max(8 * dim, 2000) or small else "sampled"
+
+
+def _is_small_jointly(shape: Shape) -> bool:
+    count = shape.outputs * shape.dim
+    return max(shape.n, 2 * count) * count**2 <= 32 * _SMALL_GRAM
+
+
+def _working_sets(shape: Shape) -> tuple[int, ...]:
+    """The largest set's Hessian costs about as much as twenty epochs."""
+    count = shape.outputs * shape.dim
+    most = int(min(2048, count / 2, math.sqrt(500 * shape.dim), 1.5 * shape.n * shape.outputs + 8))
+    return (*(size for size in (most // 9, most // 3) if size >= 64), max(1, most))

@@ -1,0 +1,31 @@
+"""Approximations P of the Hessian, with a file for each kind."""
+
+from typing import Any
+
+from jaxvr.newton.plan import Plan
+from jaxvr.newton.preconditioners.base import Preconditioner
+from jaxvr.newton.preconditioners.cholesky import Cholesky
+from jaxvr.newton.preconditioners.deferred import Deferred
+from jaxvr.newton.preconditioners.diagonal import Diagonal
+from jaxvr.newton.preconditioners.nystrom import Nystrom
+from jaxvr.newton.preconditioners.sampled import Sampled
+from jaxvr.newton.preconditioners.woodbury import Woodbury
+
+__all__ = ["Preconditioner", "blank"]
+
+_KINDS: dict[Any, Any] = {
+    "cholesky": Cholesky,
+    "sampled": Sampled,
+    "woodbury": Woodbury,
+    "nystrom": Nystrom,
+    "diagonal": Diagonal,
+}
+
+
+def blank(plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> Preconditioner:
+    """The plan's preconditioner for n rows and vectors of this shape, with nothing measured yet."""
+    kind = _KINDS.get(plan.preconditioner, plan.preconditioner)
+    chosen = kind.blank(plan, n, shape, dtype)
+    if plan.deferred:
+        return Deferred.around(chosen, Diagonal.blank(plan, n, shape, dtype))
+    return chosen

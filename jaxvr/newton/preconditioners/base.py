@@ -1,0 +1,87 @@
+"""What every preconditioner offers."""
+
+import abc
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxvr import sampling, staging
+from jaxvr.newton.objective import Hessian
+from jaxvr.newton.plan import Plan
+from jaxvr.sampling import Batch
+from jaxvr.staging import OnDevice, light, stage, xp
+
+PROBES = 8  # Leverage is measured in so many random directions.
+
+
+class Preconditioner(OnDevice, abc.ABC):
+    """A pytree that approximates the Hessian. Vectors have the shape (outputs, dim).
+
+    A subclass gives `blank`, `refresh` and `solve`, and has a field `diagonal`.
+    """
+
+    diagonal: Array  # This is the Hessian's own, with l2, in one row or one for each output.
+
+    @classmethod
+    @abc.abstractmethod
+    def blank(cls, plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> Self:
+        """The arrays, with nothing measured yet."""
+
+    @abc.abstractmethod
+    def refresh(self, hessian: Any, key: Array, slow: Array) -> tuple[Self, Any]:
+        """P for this Hessian, and the passes taken. If progress is `slow`, more may pay."""
+
+    @abc.abstractmethod
+    def solve(self, hessian: Any, v: Array) -> Array:
+        """P⁻¹v. It runs compiled, unless P `is_light`."""
+
+    def restrict(self, free: Array, added: Array | None) -> Self:
+        """P plus a diagonal, on the free coordinates alone. P itself will do, only more slowly."""
+        return self
+
+    def colour(self, noise: Array, block: Array) -> Array:
+        """From rows of white noise, rows whose covariance is about one block of P⁻¹."""
+        return noise * lax.rsqrt(jnp.asarray(self.diagonal)[block])[None]
+
+    @property
+    def sample(self) -> Batch | None:
+        """The rows from which P was built, if it is the Hessian of one sample."""
+        return None
+
+    @property
+    def is_exact(self) -> Any:
+        """Whether P's blocks estimate the Hessian's, with nothing left out or added."""
+        return False
+
+    @property
+    def is_light(self) -> bool:
+        """Whether `solve` is written in `xp`, and need not be compiled for short vectors."""
+        return False
+
+    def precondition(self, hessian: Hessian, v: Array, free: Array | None) -> Array:
+        """P⁻¹v, in the free coordinates."""
+        return (_lightly if self.is_light else _compiled)(self, hessian, v, free)
+
+    @stage
+    def unit_leverages(self, hessian: Hessian, key: Array) -> Array:
+        """trace(P⁻¹Aᵢ) for each block and row. Times the row's curvature, that is its leverage."""
+        signs = sampling.signs(key, (PROBES, self.diagonal.shape[1]), self.diagonal.dtype)
+        blocks = jnp.arange(len(self.diagonal))
+        return staging.each(lambda block: hessian.row_forms(self.colour(signs, block)), blocks)
+
+
+def _precondition(P: Preconditioner, hessian: Hessian, v: Array, free: Array | None) -> Array:
+    v = v if free is None else xp.where(free, v, 0)
+    step = hessian.around(lambda v: P.solve(hessian, v), v, P.diagonal)
+    return step if free is None else xp.where(free, step, 0)
+
+
+_compiled, _lightly = stage(_precondition), light(_precondition)
+
+
+def per_block(per_output: Array, blocks: int) -> Array:
+    """One row for each block. Outputs that share one are averaged."""
+    if len(per_output) > blocks:
+        return per_output.mean(axis=0, keepdims=True)
+    return xp.broadcast_to(per_output, (blocks, per_output.shape[1]))

@@ -1,0 +1,54 @@
+"""Jacobi's preconditioner: the Hessian's diagonal."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxvr import staging
+from jaxvr.newton.objective import Hessian
+from jaxvr.newton.plan import Plan
+from jaxvr.newton.preconditioners.base import Preconditioner, per_block
+from jaxvr.staging import light, xp
+from jaxvr.tree import pytree
+
+
+@pytree
+class Diagonal(Preconditioner):
+    diagonal: Array
+
+    is_light = True
+
+    @classmethod
+    def blank(cls, plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> "Diagonal":
+        return cls(xp.ones((1, shape[1]), dtype))
+
+    def refresh(self, hessian: Hessian, key: Array, slow: Array) -> tuple["Diagonal", Any]:
+        _, diagonal, passes = measure_diagonal(hessian, self.diagonal, key)
+        return Diagonal(diagonal), passes
+
+    def solve(self, hessian: Hessian, v: Array) -> Array:
+        return v / self.diagonal
+
+    def restrict(self, free: Array, added: Array | None) -> "Diagonal":
+        return self if added is None else Diagonal(_plus(staging.fetch(self.diagonal), added))
+
+
+def measure_diagonal(hessian: Hessian, old: Array, key: Array) -> tuple[Array, Array, Any]:
+    """The diagonal of the loss's Hessian, the same with l2, and the passes that it took."""
+    of_loss, passes = hessian.diagonal(_without_l2(staging.fetch(old), hessian.l2), key)
+    return of_loss, _with_l2(of_loss, hessian.l2), passes
+
+
+@light
+def _plus(diagonal: Array, added: Array) -> Array:
+    return diagonal + added
+
+
+@light
+def _with_l2(diagonal: Array, l2: Array) -> Array:
+    return diagonal + per_block(l2, 1)
+
+
+@light
+def _without_l2(diagonal: Array, l2: Array) -> Array:
+    return xp.maximum(diagonal - per_block(l2, 1), 0)

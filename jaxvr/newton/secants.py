@@ -1,0 +1,94 @@
+"""A limited-memory BFGS correction to any approximate Newton step."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxvr import staging, tree
+from jaxvr.checks import require_memory
+from jaxvr.products import dot, einsum
+from jaxvr.staging import OnDevice, light, xp
+from jaxvr.tree import pytree
+
+SLOTS = 8
+_SINGLE_PRECISION_FROM = 2**18  # With so many parameters, reading the pairs is much of an epoch.
+
+
+@pytree
+class Secants(OnDevice):
+    """Recent moves s and changes in gradient y, scaled so that sᵀy = 1, in a ring of slots.
+
+    This is the compact form of Byrd, Nocedal and Schnabel (1994). R holds sᵢᵀyⱼ for i no later
+    than j. It is triangular in order of age, so its inverse gains and loses a pair in O(slots²).
+    """
+
+    moves: Array
+    changes: Array
+    r_inverse: Array
+    count: Array
+
+    @staticmethod
+    def empty(shape: tuple[int, ...], dtype: Any) -> "Secants":
+        size = math.prod(shape)
+        require_memory(f"Solving for {size:,} parameters", (2 * SLOTS + 16) * size * dtype.itemsize)
+        dtype = dtype if size < _SINGLE_PRECISION_FROM else np.float32
+        moves, changes = (staging.zeros((SLOTS, *shape), dtype) for _ in range(2))
+        return Secants(moves, changes, xp.zeros((SLOTS, SLOTS), dtype), xp.int32(0))
+
+    @light
+    def correct_gradient(self, grad: Array) -> tuple[Array, Array]:
+        """The gradient for an approximate Newton step to use, and what `correct_step` needs."""
+        alpha = einsum("ij,j->i", self.r_inverse, _products(self.moves, grad))
+        return grad - einsum("i,ikd->kd", alpha, self.changes), alpha
+
+    @light
+    def correct_step(self, step: Array, alpha: Array) -> Array:
+        beta = einsum("i,ij->j", alpha + _products(self.changes, step), self.r_inverse)
+        return step - einsum("i,ikd->kd", beta, self.moves)
+
+    @light
+    def restrict(self, free: Array) -> "Secants":
+        """The pairs as the free coordinates alone see them."""
+        moves = xp.where(free[None], self.moves, 0)
+        products = einsum("ikd,jkd->ij", moves, self.changes)
+        # A pair that lay mostly off the face says little about it.
+        kept = (xp.diag(self.r_inverse) != 0) & (xp.diag(products) > 0.3)
+        age, identity = (xp.arange(SLOTS) - self.count) % SLOTS, xp.eye(SLOTS, dtype=moves.dtype)
+        # With sᵀy no longer 1, scaling s and y alike restores it.
+        unit = xp.where(kept, xp.diag(products) ** -0.5, 0)
+        power = xp.where(age[:, None] < age[None], -unit[:, None] * products * unit[None], 0)
+        # R = I − power, which is nilpotent, so the geometric series for its inverse is finite.
+        inverse = identity + power
+        for _ in range(int(math.log2(SLOTS)) - 1):
+            power = einsum("ij,jk->ik", power, power)
+            inverse = einsum("ij,jk->ik", inverse, identity + power)
+        scale = unit[:, None, None]
+        return Secants(scale * moves, scale * self.changes, inverse * kept[None], self.count)
+
+    def forget(self, condition: Any) -> "Secants":
+        return tree.replace(self, r_inverse=xp.where(condition, 0, self.r_inverse))
+
+    @functools.partial(light, donate_argnums=0)
+    def remember(self, old: tuple[Array, Array], new: tuple[Array, Array]) -> "Secants":
+        """Add the move between two pairs of a point and its gradient, in place."""
+        move, change = new[0] - old[0], new[1] - old[1]
+        curvature = dot(move, change)
+        usable = (curvature > 0) & xp.isfinite(curvature)
+        move, change = (
+            xp.where(usable, v / xp.sqrt(curvature), 0).astype(self.moves.dtype)
+            for v in (move, change)
+        )
+        slot = self.count % SLOTS
+        moves = staging.write(self.moves, slot, move)
+        is_new = xp.arange(SLOTS) == slot
+        kept = xp.where(is_new[:, None] | is_new[None], 0, self.r_inverse)
+        column = is_new - einsum("ij,j->i", kept, _products(moves, change))
+        r_inverse = xp.where(usable, kept + column[:, None] * is_new[None], 0)
+        return Secants(moves, staging.write(self.changes, slot, change), r_inverse, self.count + 1)
+
+
+def _products(pairs: Array, v: Array) -> Array:
+    return einsum("ikd,kd->i", pairs, v.astype(pairs.dtype))

@@ -74,7 +74,7 @@ def contest(name, task, contestant, peers, allowed, patience, most):
       patience: a peer's fit is stopped after so many times jaxvr's, unless it may be the fastest.
       most: and in any case after so many seconds.
     """
-    first, warm, peak, w, polished = _isolated(_run_jaxvr, task, contestant)
+    first, warm, peak, w, polished = isolated(_run_jaxvr, task, contestant)
     least = np.minimum(task.objective(polished), task.objective(w))
     gap = allowed(least, task.objective(0 * w))
 
@@ -87,7 +87,7 @@ def contest(name, task, contestant, peers, allowed, patience, most):
     best = np.inf
     for peer, fit in peers.items():
         limit = min(most, max(1.2 * best, patience * warm) + 0.1)
-        outcome = _isolated(_run_peer, fit, error, task.loosest, limit=limit)
+        outcome = isolated(_run_peer, fit, error, task.loosest, limit=limit)
         if isinstance(outcome, tuple):
             seconds, tol, missed = outcome
             assert missed > -0.5, f"{peer} got clearly below jaxvr's polished value"
@@ -97,17 +97,17 @@ def contest(name, task, contestant, peers, allowed, patience, most):
     return warm, min(best, most)
 
 
-def _timed(function, *arguments):
+def timed(function, *arguments):
     began = time.perf_counter()
     return np.asarray(function(*arguments)), time.perf_counter() - began
 
 
-def _repeats(seconds):
+def repeats(seconds):
     """Further runs, of which the fastest counts; the same rule for all."""
     return range(4 if seconds < 0.3 else 2 if seconds < 1.5 else 0)
 
 
-def _memory(field):
+def memory(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
@@ -116,12 +116,12 @@ def _run_jaxvr(report, task, contestant):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    _, first = _timed(contestant, task)
+    _, first = timed(contestant, task)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _memory("VmRSS")
-    w, warm = _timed(contestant, task)
-    peak = _memory("VmHWM") - before
-    warm = min([warm, *(_timed(contestant, task)[1] for _ in _repeats(warm))])
+    before = memory("VmRSS")
+    w, warm = timed(contestant, task)
+    peak = memory("VmHWM") - before
+    warm = min([warm, *(timed(contestant, task)[1] for _ in repeats(warm))])
     tol = 1e-12 if task.X.dtype == np.float64 else 1e-7
     report((first, warm, peak, w, np.asarray(task.solve(tol))))
 
@@ -134,18 +134,18 @@ def _run_peer(report, fit, error, loosest):
         warm_up()
     report(None)
     for tol in TOLERANCES[loosest >= TOLERANCES]:
-        w, seconds = _timed(fit, tol)
+        w, seconds = timed(fit, tol)
         report(None)
         if (missed := error(w)) <= 1:
-            for _ in _repeats(seconds):
+            for _ in repeats(seconds):
                 report(None)
-                seconds = min(seconds, _timed(fit, tol)[1])
+                seconds = min(seconds, timed(fit, tol)[1])
             return report((seconds, tol, missed))
         report(None)
     report("never accurate enough")
 
 
-def _isolated(function, *arguments, limit=None):
+def isolated(function, *arguments, limit=None):
     """What `function` reports in a forked process, or None if it is silent for `limit` seconds."""
     sys.stdout.flush()
     context = multiprocessing.get_context("fork")

@@ -1,4 +1,4 @@
-"""What a progress bar and the calls between which Ctrl-C works cost, against one unbroken call."""
+"""What a progress bar and stepping from Python cost, against one program under `jit`."""
 
 import argparse
 import os
@@ -11,8 +11,6 @@ import numpy as np
 
 import jaxvr
 from benchmarks import datasets
-from jaxvr.driver import loop
-from jaxvr.driver.solve import as_key, as_plan
 
 
 def timed(function):
@@ -44,16 +42,15 @@ def main():
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     problem, method = jaxvr.logistic(*datasets.tall(n=args.rows), l2=1e-6), jaxvr.svrg()
-    plan = as_plan(problem, method, 0, args.epochs, None, None)
+    whole = jax.jit(lambda problem: jaxvr.solve(problem, method, tol=0, max_epochs=args.epochs))
 
     def unbroken():
-        run = loop.start(plan, None, as_key(None), None)
-        return loop.advance_in_place(plan, run, np.int32(args.epochs))
+        return whole(problem)
 
     def with_bar():
         return jaxvr.solve(problem, method, tol=0, max_epochs=args.epochs, progress=True)
 
-    first = timed(with_bar)
+    first, _ = timed(with_bar), unbroken()
     times = np.array([[timed(unbroken), timed(with_bar)] for _ in range(args.repeats)])
     (plain, shown), costs = np.median(times, axis=0), times[:, 1] / times[:, 0] - 1
     print(f"first call {first:.2f} s; then {plain:.2f} s unbroken and {shown:.2f} s with a bar")

@@ -48,6 +48,12 @@ def cases(folder):
     return found
 
 
+def task(folder, name):
+    loss, load, l1 = cases(folder)[name]
+    X, y = load()
+    return Task(loss, X, y, 0.0 if l1 else 1 / len(y), l1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(cases(None)))
@@ -55,13 +61,10 @@ def main():
     parser.add_argument("--limit", type=float, default=60, help="seconds for any one peer's fit")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    known = cases(args.data)
-    for name in args.names or known:
-        loss, load, l1 = known[name]
-        X, y = load()
-        task = Task(loss, X, y, 0.0 if l1 else 1 / len(y), l1)
+    for name in args.names or cases(None):
+        made = task(args.data, name)
         contest(
-            name, task, by_solve, linear_peers(task), lambda least, _: 1e-8 * least, 5.5, args.limit
+            name, made, by_solve, linear_peers(made), lambda least, _: 1e-8 * least, 5.5, args.limit
         )
 
 

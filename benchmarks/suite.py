@@ -103,10 +103,6 @@ def optax_loop():
     return jax.jit(minimise)
 
 
-def by_sweep(task):
-    return task.solve()
-
-
 def by_estimator(task):
     from jaxvr.sklearn import LogisticRegression
 
@@ -133,12 +129,19 @@ CASES = {
     "l1-sparse": (by_solve, "logistic", 100_000, 50_000, np.float64, 20, 0.003),
     "lasso-wide": (by_solve, "least_squares", 1000, 10_000, np.float64, 0, 0.02),
     "l1-wide": (by_solve, "logistic", 600, 30_000, F32, 0, 0.03),
-    "sweep": (by_sweep, "logistic", 40_000, 70),
+    "sweep": (by_solve, "logistic", 40_000, 70),
     "optax": (by_optax, "logistic", 160_000, 40),
     "finite-sum": (by_finite_sum, "logistic", 200_000, 50),
     "embedding-table": (by_finite_sum, "logistic", 200_000, 1_000_000, np.float64, 5),
     "estimator": (by_estimator, "logistic", 150_000, 120),
 }
+
+
+def task(name):
+    made = generate(*CASES[name][1:])
+    if name == "sweep":
+        return CrossValidation(made.loss, made.X, made.y, np.geomspace(1e-1, 1e-6, 12))
+    return made
 
 
 def main():
@@ -150,19 +153,17 @@ def main():
 
     times = {}
     for name in args.names or CASES:
-        contestant, *shape = CASES[name]
-        task = generate(*shape)
-        if contestant is by_sweep:
-            task = CrossValidation(task.loss, task.X, task.y, np.geomspace(1e-1, 1e-6, 12))
-            peers = path_peers(task)
+        contestant, made = CASES[name][0], task(name)
+        if name == "sweep":
+            peers = path_peers(made)
         elif contestant in (by_finite_sum, by_optax):
-            peers = general_peers(task, logistic_loss, task.X.shape[1])
+            peers = general_peers(made, logistic_loss, made.X.shape[1])
         else:
-            peers = linear_peers(task)
-        tol = 1e-9 if task.X.dtype == np.float64 else 1e-5
+            peers = linear_peers(made)
+        tol = 1e-9 if made.X.dtype == np.float64 else 1e-5
         times[name] = contest(
             name,
-            task,
+            made,
             contestant,
             peers,
             lambda least, null, tol=tol: tol * (null - least),

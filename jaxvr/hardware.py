@@ -5,13 +5,11 @@ import os
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxvr import host_memory
 
 _ALIGNMENT = 64  # bytes
-_SPLIT_FROM = 4096  # entries; XLA keeps a shorter loop on one core
 
 
 def on_accelerator() -> bool:
@@ -44,13 +42,3 @@ def even_length() -> int:
     It does not vectorise a loop whose shares differ, and `exp` then takes four times as long.
     """
     return math.gcd(math.lcm(*range(1, cores() + 1)), 1680)
-
-
-def in_even_shares(function: Callable[..., jax.Array], *rows: jax.Array) -> jax.Array:
-    """`function(*rows)`, for one that acts on each row alone, with the odd rows out done apart."""
-    n = len(rows[0])
-    end = n - n % even_length()
-    if end == n or n < _SPLIT_FROM or on_accelerator() or jax.device_count() > 1:
-        return function(*rows)
-    parts = slice(end), slice(end, n)
-    return jnp.concatenate([function(*(a[part] for a in rows)) for part in parts])

@@ -87,9 +87,8 @@ def as_dense(X: checks.Array, weights: checks.Array | None) -> tuple[Matrix, che
     values, finite = to_device("X", X, dtype, origin=origin)
     if not on_host and weights is not None and (is_traced(finite) or not finite.all()):
         values = jnp.where(jnp.isfinite(values), values, 0)
-    return Dense(values) if origin is None else Shifted(
-        Dense(values), jax.device_put(origin)
-    ), finite
+    matrix = Dense(values)
+    return matrix if origin is None else Shifted(matrix, jax.device_put(origin)), finite
 
 
 def to_device(

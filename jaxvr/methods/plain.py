@@ -225,10 +225,18 @@ def _restart(method: PlainMethod, problem: Problem, state: PlainState) -> PlainS
     return method.restart(problem, state)
 
 
-@stage
 def _measure(state: PlainState, method: PlainMethod, problem: Problem, key: Array) -> PlainState:
     needs_beta = method.step_size is None and method.batch(problem) > 1
     constants = smoothness.measure(problem, state.snapshot, key, objective=needs_beta)
+    lean = tree.replace(state, snapshot=tree.replace(state.snapshot, memory=None), memory=None)
+    tuned = _tuned(lean, method, problem, constants)
+    return tree.replace(tuned, snapshot=state.snapshot, memory=state.memory)
+
+
+@stage
+def _tuned(
+    state: PlainState, method: PlainMethod, problem: Problem, constants: Smoothness
+) -> PlainState:
     state = tree.replace(state, passes=state.passes + constants.passes)
     if method.by_importance:
         # The curvature of a row may grow, so none is left with next to no chance.

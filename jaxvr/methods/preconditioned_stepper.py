@@ -30,6 +30,7 @@ from jaxvr.tree import PyTree, pytree, static
 _SLOW = 0.2  # An epoch is slow if it gains more than this fraction of what the last one did.
 _DRIFT = 0.4  # The predictions may move this far before their curvatures need measuring again.
 _FORCING = 1e-6  # A step with the exact Hessian leaves this share of the squared gradient.
+_HIDDEN = 1e-8  # In any precision, an epoch that gains this share of f has made progress.
 _MOST_PRODUCTS = 500  # One epoch takes at most so many with the exact Hessian.
 
 
@@ -225,11 +226,13 @@ class PreconditionedStepper(Stepper):
         upkeep = plan.cost * n / (n + dim) if plan.preconditioner == "woodbury" else plan.cost
         patience, refreshed = round(upkeep / 4), progress.epochs - progress.age
         drifted = progress.drift > _DRIFT
-        if plan.preconditioner == "cholesky" and patience == 0:  # It is then Newton's method.
+        if plan.preconditioner == "cholesky" and plan.is_whole and patience == 0:  # This is Newton.
             drifted = (progress.age > 0) & (not self.objective.is_quadratic)
         # Slow progress that a refresh has not cured has other causes, so the wait grows.
-        wait = xp.maximum(patience, refreshed // 2) * (patience > 0)
-        stale = (drifted & (progress.age >= patience)) | (progress.slow & (progress.age >= wait))
+        wait = xp.maximum(patience, refreshed // 2) * (patience > 0 or not plan.is_whole)
+        slow = progress.slow & (plan.sample is not None or not self.objective.is_quadratic)
+        stale = (drifted & (progress.age >= patience)) | (slow & (progress.age >= wait))
+        stale |= drifted & self._wants_exact_step(state)  # That takes many products with P.
         if plan.deferred:
             unseen = (state.point.curvature == 0) & (progress.age > refreshed + 3)
             waiting = drifted | unseen | self._is_worth_building(progress)
@@ -245,19 +248,17 @@ class PreconditionedStepper(Stepper):
         """Whether P has had its chance, so that conjugate gradients should make up for it."""
         progress, plan = state.progress, self.plan
         patience = 1 if plan.step == "groups" else 8 if plan.is_whole and plan.is_factored else 40
-        stuck = (
-            progress.slow & (progress.decrease <= state.point.noise) & (progress.slow_epochs > 2)
-        )
-        due = ((progress.slow_epochs >= patience) | stuck) & (
-            progress.epochs >= progress.exact_from
-        )
+        stuck = progress.slow & (progress.slow_epochs > 2)
+        stuck &= progress.decrease <= xp.minimum(state.point.noise, _HIDDEN * state.point.magnitude)
+        due = (progress.slow_epochs >= patience) | stuck
+        due &= progress.epochs >= progress.exact_from
         # Only a proximal step can free a group, so those go on in every other epoch.
         return due & (progress.epochs % 2 == 1) if plan.step == "groups" else due
 
     def _effort(self, state: PreconditionedState) -> directions.Effort:
         """If a run goes on though nothing is gained, the gap hides behind a tiny gradient."""
         eps, dtype = self.objective.eps, state.passes.dtype
-        hidden = state.progress.decrease <= eps**0.75 * state.point.magnitude
+        hidden = state.progress.decrease <= min(eps**0.75, _HIDDEN) * state.point.magnitude
         products = xp.minimum(xp.maximum(4 * state.progress.slow_epochs, 50), _MOST_PRODUCTS)
         products = xp.where(hidden, _MOST_PRODUCTS, products).astype(dtype)
         return directions.Effort(xp.where(hidden, eps**1.6, _FORCING).astype(dtype), products)

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -44,7 +43,8 @@ def factor(matrices: Array, ridge: Any) -> Factor:
 def inverse_root(matrices: Array, ridge: Any) -> tuple[Array, Array, Array]:
     """R with RRᵀ about the inverse; the ridge; and whether that outweighs any true curvature."""
     upper, scale, ridge = factor(matrices, ridge)
-    root, damped = _unscaled(_inverse(upper), scale, ridge)
+    inverse = _inverse(upper, _identity(upper) if staging.is_short(upper) else None)
+    root, damped = _unscaled(inverse, scale, ridge)
     return root, ridge, damped
 
 
@@ -72,7 +72,8 @@ def by_free_count(free: Array, function: Callable[[int], Any], like: Any) -> Any
 
 def free_blocks(matrices: Array, free: Array, size: int) -> tuple[Array, Array]:
     """Blocks with all the free coordinates and the identity elsewhere, and their coordinates."""
-    chosen = xp.argsort(~free, axis=1, stable=True)[:, :size].astype(xp.int32)
+    last = ~free & (size < free.shape[1])  # A whole matrix needs no reordering.
+    chosen = xp.argsort(last, axis=1, stable=True)[:, :size].astype(xp.int32)
     return _blocks(matrices, chosen, xp.take_along_axis(free, chosen, axis=1)), chosen
 
 
@@ -86,9 +87,9 @@ def plus_diagonal(matrices: Array, added: Array) -> Array:
 
 @light
 def _blocks(matrices: Array, chosen: Array, free: Array) -> Array:
-    square = matrices.reshape(len(chosen), -1, int((matrices.size // len(chosen)) ** 0.5))
-    stack = xp.arange(len(chosen))[:, None, None]
-    blocks = square[stack, chosen[:, :, None], chosen[:, None, :]]
+    blocks = matrices.reshape(len(chosen), -1, int((matrices.size // len(chosen)) ** 0.5))
+    if chosen.shape[1] < blocks.shape[1]:
+        blocks = blocks[xp.arange(len(chosen))[:, None, None], chosen[:, :, None], chosen[:, None]]
     return plus_diagonal(xp.where(free[:, :, None] & free[:, None], blocks, 0), ~free)
 
 
@@ -114,9 +115,13 @@ def _cholesky(matrices: Array) -> tuple[Array, Array]:
 
 
 @stage
-def _inverse(upper: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(upper.shape[1], dtype=upper.dtype), upper.shape)
-    return _triangular_solve(upper.mT, identity).mT
+def _inverse(upper: Array, identity: Array | None) -> Array:
+    identity = _identity(upper) if identity is None else identity
+    return _triangular_solve(upper.mT, identity.mT).mT
+
+
+def _identity(like: Array) -> Array:
+    return xp.broadcast_to(xp.eye(like.shape[1], dtype=like.dtype), like.shape)
 
 
 @stage

@@ -111,11 +111,21 @@ class LinearObjective(Objective):
             rise = None if by_slope else means[1] + self.regulariser.total(line.at(t)) - point.value
             return rise, line.slope + means[0] + t * line.l2_curvature, None
 
-        accuracy = 0.03 if limit is None else 0.6
+        accuracy = 0.6 if limit else 0.12 if by_slope else 0.03
         t, best, _, _ = line_search.search(along, line.slope, point.margin, accuracy, limit)
-        w, inexact = line.at(t), ~((xp.abs(1 - t) * near.error + t <= 8) & (t > 0))
-        far, share = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, t))
-        return Move(self._between(w, near, far, share), best, -t * line.slope / 2, 1)
+
+        def go(carry: tuple) -> tuple:
+            _, length, _ = carry
+            w, error = line.at(length), xp.abs(1 - length) * near.error + length
+            inexact = ~((error <= 8) & (length > 0))
+            end = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, length))
+            new = self._between(w, near, *end)
+            return new, t, (length != t) & ~(new.value <= point.value + point.margin)
+
+        # Near the minimum a secant finds it without another trial, unless f turns up sharply.
+        guess = staging.select(by_slope & (xp.abs(best - t) < 0.15 * t), best, t)
+        new = staging.while_loop(lambda carry: carry[2], go, (point, guess, xp.ones((), bool)))[0]
+        return Move(new, best, -t * line.slope / 2, 1)
 
     def hessian(self, point: Point) -> LinearHessian:
         shared = self.centres_outputs and len(self.regulariser.l2) == 1

@@ -22,15 +22,20 @@ _MOST_ENTRIES = 2**20  # A larger problem is not worth the copy, nor the wasted 
 def rounded_shape(model: LinearModel) -> tuple[int, int]:
     """The shape of X to which the model is padded: its own, unless it is small and dense."""
     n, d = model.X.shape
-    width = max(1, -(-d // _COLUMN_GRAIN)) * _COLUMN_GRAIN
-    if model.regulariser.structure not in ("smooth", "piecewise"):  # Their `prox` sees the shape.
-        width = max(1, d)
-    rows = 2 ** max(0, (_LEAST_ENTRIES // max(width, _COLUMN_GRAIN)).bit_length() - 1)
-    while rows < n:
-        rows *= 4 if rows * width < _FINER_FROM else 2
+    # A penalty that acts on more than one coordinate at a time would see the added columns.
+    rows, width = next_size(n, d, model.regulariser.structure in ("smooth", "piecewise"))
     size = rows * max(width, *model.outputs, 1)
     small = model.X.is_dense and width <= _MOST_COLUMNS and size <= _MOST_ENTRIES
     return (rows, width) if small else (n, d)
+
+
+def next_size(n: int, d: int, widen: bool = True) -> tuple[int, int]:
+    """The least of a few standard shapes that holds n × d."""
+    width = max(1, -(-d // _COLUMN_GRAIN)) * _COLUMN_GRAIN if widen else max(1, d)
+    rows = 2 ** max(0, (_LEAST_ENTRIES // max(width, _COLUMN_GRAIN)).bit_length() - 1)
+    while rows < n:
+        rows *= 4 if rows * width < _FINER_FROM else 2
+    return rows, width
 
 
 def padded(model: LinearModel, shape: tuple[int, int]) -> LinearModel:

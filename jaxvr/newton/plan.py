@@ -79,7 +79,7 @@ def choose(
     """The plan. The last three arguments override it."""
     n, dim, outputs, entries, layout = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
-    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 128 * dim, 64 * n // dim)))
+    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 96 * dim, 64 * n // dim)))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
     kind = preconditioner or _preconditioner(shape, step)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):
@@ -140,7 +140,7 @@ def _preconditioner(shape: Shape, step: str) -> str:
 
 def _is_small_jointly(shape: Shape) -> bool:
     count = shape.outputs * shape.dim
-    return max(shape.n, 2 * count) * count**2 <= 32 * _SMALL_GRAM
+    return max(shape.n, 2 * count) * count**2 <= 8 * _SMALL_GRAM
 
 
 def _working_sets(shape: Shape) -> tuple[int, ...]:

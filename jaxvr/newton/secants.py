@@ -14,7 +14,7 @@ from jaxvr.staging import OnDevice, light, xp
 from jaxvr.tree import pytree
 
 SLOTS = 8
-_SINGLE_PRECISION_FROM = 2**18  # With so many parameters, reading the pairs is much of an epoch.
+_SINGLE_PRECISION_FROM = 2**16  # With so many parameters, reading the pairs is much of an epoch.
 
 
 @pytree

@@ -167,9 +167,8 @@ class FiniteSum(Problem):
         """|vᵀHᵢv| for each example's Hessian, averaged over the stacked vectors v."""
 
         def each(rows: Array) -> Array:
-            return jnp.abs(jax.vmap(lambda v: self.derivatives(params, rows, v)[2])(vectors)).mean(
-                0
-            )
+            forms = jax.vmap(lambda v: self.derivatives(params, rows, v)[2])(vectors)
+            return jnp.abs(forms).mean(axis=0)
 
         return self.over_chunks(None, params, each, len(jax.tree.leaves(vectors)[0]))[1]
 

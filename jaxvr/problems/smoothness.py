@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxvr import sampling, tree
 from jaxvr.problems.base import Problem
 from jaxvr.problems.evaluation import Evaluation
+from jaxvr.staging import stage
 from jaxvr.tree import PyTree
 
 _POWER_STEPS = 4
@@ -52,6 +53,7 @@ def l2_range(problem: Problem, params: PyTree) -> tuple[Array, Array]:
     return least, jnp.stack([leaf.max(initial=0) for leaf in leaves]).max()
 
 
+@functools.partial(stage, static_argnames="objective")
 def measure(
     problem: Problem, snapshot: Evaluation, key: Array, objective: bool = True
 ) -> Smoothness:

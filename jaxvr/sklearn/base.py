@@ -16,9 +16,9 @@ import jaxvr
 from jaxvr import checks, frames
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import default_tol
+from jaxvr.newton.padding import pad
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
-from jaxvr.sklearn.padding import pad
 
 _DTYPES = [np.float64, np.float32]
 # The least relative gap that is worth asking for; below it a certificate is mostly rounding.

@@ -9,11 +9,12 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from jaxvr import checks
+from jaxvr.newton.padding import pad
 from jaxvr.problems import models
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
 from jaxvr.sklearn.base import LinearEstimator, as_number, elastic_net, fitting
-from jaxvr.sklearn.padding import pad, pad_matrix
+from jaxvr.sklearn.padding import pad_matrix
 
 
 class LinearClassifier(ClassifierMixin, LinearEstimator):

@@ -10,17 +10,15 @@ import numpy as np
 import scipy.sparse
 
 from jaxvr.matrices.dense import to_device
+from jaxvr.newton.padding import next_size, pad
 
-_LEAST = (512, 32)
 _SMALL = 2**17  # entries; a solve of this size takes far less time than compiling it
 _ROW_GRAIN = 32
 
 
 def padded_shape(n: int, d: int) -> tuple[int, int]:
-    """Powers of two for small data, and otherwise about 3% more rows and columns at most."""
-    rows, columns = (
-        max(least, 1 << (size - 1).bit_length()) for least, size in zip(_LEAST, (n, d), strict=True)
-    )
+    """A standard shape for small data, and otherwise about 3% more rows and columns at most."""
+    rows, columns = next_size(n, d)
     if rows * columns <= _SMALL:
         return rows, columns
     return _round_up(n, _ROW_GRAIN), _round_up(d, 1)
@@ -35,13 +33,6 @@ def pad_matrix(X: Any) -> Any:
         starts = np.pad(X.indptr, (0, shape[0] - X.shape[0]), mode="edge")
         return scipy.sparse.csr_array((X.data, X.indices, starts), shape)
     return to_device("X", X, X.dtype, shape)[0]  # the one copy that a problem would make anyway
-
-
-def pad(array: Any, shape: tuple[int, ...]) -> Any:
-    """The array with zeros after it, until its first axes have this shape."""
-    padded = np.zeros((*shape, *array.shape[len(shape) :]), array.dtype)
-    padded[tuple(map(slice, array.shape))] = array
-    return padded
 
 
 def _round_up(size: int, least_grain: int) -> int:

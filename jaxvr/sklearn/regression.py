@@ -9,11 +9,12 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import d2_tweedie_score
 
 from jaxvr import checks, penalties
+from jaxvr.newton.padding import pad
 from jaxvr.problems import models
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
 from jaxvr.sklearn.base import LinearEstimator, as_number, elastic_net, fitting
-from jaxvr.sklearn.padding import pad, pad_matrix
+from jaxvr.sklearn.padding import pad_matrix
 
 
 class LinearRegressor(RegressorMixin, LinearEstimator):

@@ -17,7 +17,7 @@ from jaxvr.sampling import Batch
 from jaxvr.staging import light, stage, xp
 from jaxvr.tree import pytree
 
-_SINGLE_PRECISION_FROM = 200  # A smaller Gram matrix is quick enough to form in float64.
+_SINGLE_PRECISION_FROM = 100  # A smaller Gram matrix is quick enough to form in float64.
 
 
 @pytree

@@ -278,7 +278,8 @@ class PreconditionedStepper(Stepper):
 
             ready, passes = staging.cond(~progress.has_preconditioner, measured, (P, gap.passes))
             # Where each epoch is Newton's step on a few coordinates, another costs less than this.
-            products = select(is_quick & bool(plan.working_sets), 0, certificate.MOST_PRODUCTS)
+            is_gaining = is_quick & bool(plan.working_sets) & (progress.decrease > point.noise)
+            products = select(is_gaining, 0, certificate.MOST_PRODUCTS)
             found = certificate.certify(
                 objective, point, ready, request._replace(products=products)
             )

@@ -120,7 +120,8 @@ def _bound(
     )
     # The gradient's own rounding error counts for most along the flattest direction.
     upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
-    upper = select(xp.isnan(upper), decrease + xp.inf, upper)
+    unbounded = xp.isnan(upper) | objective.is_blurred(point, diagonal)
+    upper = select(unbounded, decrease + xp.inf, upper)
     return Gap(decrease, upper, solution.products + passes), rows, escapes
 
 

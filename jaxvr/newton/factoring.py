@@ -43,8 +43,7 @@ def factor(matrices: Array, ridge: Any) -> Factor:
 def inverse_root(matrices: Array, ridge: Any) -> tuple[Array, Array, Array]:
     """R with RRᵀ about the inverse; the ridge; and whether that outweighs any true curvature."""
     upper, scale, ridge = factor(matrices, ridge)
-    inverse = _inverse(upper, _identity(upper) if staging.is_short(upper) else None)
-    root, damped = _unscaled(inverse, scale, ridge)
+    root, damped = _unscaled(_inverse(upper), scale, ridge)
     return root, ridge, damped
 
 
@@ -115,13 +114,9 @@ def _cholesky(matrices: Array) -> tuple[Array, Array]:
 
 
 @stage
-def _inverse(upper: Array, identity: Array | None) -> Array:
-    identity = _identity(upper) if identity is None else identity
-    return _triangular_solve(upper.mT, identity.mT).mT
-
-
-def _identity(like: Array) -> Array:
-    return xp.broadcast_to(xp.eye(like.shape[1], dtype=like.dtype), like.shape)
+def _inverse(upper: Array) -> Array:
+    identity = xp.broadcast_to(xp.eye(upper.shape[1], dtype=upper.dtype), upper.shape)
+    return _triangular_solve(upper.mT, identity).mT
 
 
 @stage

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxvr import sampling, staging, tree
-from jaxvr.newton import line_search, regularisers
+from jaxvr.newton import blurring, line_search, regularisers
 from jaxvr.newton.coordinates import PytreeCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Hessian, Move, Objective, Point
@@ -183,6 +183,10 @@ class GeneralObjective(Objective):
 
     def dual_point(self, hessian: GeneralHessian, step: Array, inflation: Any) -> tuple:
         return _dual_point(hessian, step, inflation)
+
+    def is_blurred(self, point: Point, diagonal: Array) -> Array:
+        is_single = self.eps > np.finfo(np.float64).eps
+        return blurring.in_data(self.terms.problem.data) if is_single else xp.zeros((), bool)
 
 
 @stage

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxvr import devices, staging, tree
 from jaxvr.matrices import Dense
-from jaxvr.newton import line_search, padding, regularisers
+from jaxvr.newton import blurring, line_search, padding, regularisers
 from jaxvr.newton.coordinates import LinearCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
@@ -146,6 +146,15 @@ class LinearObjective(Objective):
 
     def uncentred(self, diagonal: Array, point: Point) -> Array:
         return _uncentred(diagonal, point.curvature, self.coordinates.centre)
+
+    def is_blurred(self, point: Point, diagonal: Array) -> Array:
+        X, centre = self.design.model.X, self.coordinates.centre
+        suspect = xp.asarray(X.origin is not None)
+        if centre is not None:
+            suspect = _has_huge_mean(diagonal, self.regulariser.l2, self.uncentred(diagonal, point))
+        suspect = suspect & (X.dtype == np.float32)
+        check = functools.partial(blurring.in_matrix, X, self.sizes[0], centre is not None)
+        return staging.cond(suspect, check, suspect)
 
     def identified(self, v: LinearParams) -> LinearParams:
         if not self.design.model.row_loss.shift_invariant:
@@ -290,6 +299,11 @@ def _separates(design: Design, rows: Predictions) -> Array:
 @light
 def _has_weak_l2(l2: Array, diagonal: Array, eps: float, first: int) -> Array:
     return ((l2 < eps * diagonal) & (xp.arange(l2.shape[1]) >= first)[None]).any()
+
+
+@light
+def _has_huge_mean(diagonal: Array, l2: Array, uncentred: Array) -> Array:
+    return (diagonal - l2 < 1e-4 * (uncentred - diagonal)).any()
 
 
 @light

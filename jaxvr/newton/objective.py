@@ -171,6 +171,10 @@ class Objective(abc.ABC):
         """The Hessian's diagonal as the stored data gives it, to which rounding is proportional."""
         return diagonal
 
+    @abc.abstractmethod
+    def is_blurred(self, point: Point, diagonal: Array) -> Array:
+        """Whether float32 data has variation that is too faint for any bound; see `blurring`."""
+
     def identified(self, v: PyTree) -> PyTree:
         """A change in the parameters, without any part that can never change f."""
         return v

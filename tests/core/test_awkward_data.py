@@ -137,3 +137,18 @@ def test_the_default_stop_finds_the_coefficients_of_a_nearly_perfect_fit(x64_off
     best = model.minimise()[:-1, 0].astype(float)
     np.testing.assert_allclose(jaxvr.solve(problem).params.coef, best, atol=1e-4)
     assert jaxvr.solve(problem, tol=1e-5).epochs < jaxvr.solve(problem).epochs
+
+
+@pytest.mark.parametrize("form", ["finite_sum", "no intercept", "device array"])
+def test_a_column_that_float32_blurs_gives_no_false_certificate(form, x64_off):
+    rng = np.random.default_rng(76)
+    X = rng.standard_normal((200, 4))
+    y = np.float32(X[:, 0] + X[:, 1] > rng.logistic(size=200))
+    X[:, 0], X[:, 3] = 1.7e9 + 400 * X[:, 0], 1e9 if form == "no intercept" else X[:, 3]
+    model = Model("logistic", np.float32(X), y, 1e-2, intercept=form != "no intercept")
+    if form == "device array":
+        problem = jaxvr.logistic(jax.numpy.asarray(model.X), y, l2=1e-2, intercept=True)
+        assert judge(model, jaxvr.solve(problem)).verdict == "stalled"
+    else:
+        model.form = "finite_sum" if form == "finite_sum" else "dense"
+        assert not solved(model).converged

@@ -1,0 +1,44 @@
+"""Columns that vary only in their last few bits, as Unix times do in float32.
+
+Beside an intercept or another such column, that variation can carry a gain which no product with
+the data resolves. The gap then has no bound.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxvr.matrices import Matrix
+from jaxvr.staging import stage
+from jaxvr.tree import PyTree
+
+_ROWS = 16
+_SHARE = float(np.finfo(np.float32).eps) ** 0.65
+
+
+@stage
+def in_matrix(X: Matrix, n: Any, has_intercept: Any) -> Array:
+    """Rows after the first n are padding."""
+    constant, blurred = _columns(X.rows(_some_rows(n)).to_dense())
+    return blurred.any() & (constant.sum() + has_intercept > 1)
+
+
+@stage
+def in_data(data: PyTree) -> Array:
+    """Any loss may have an intercept."""
+    floats = (leaf for leaf in jax.tree.leaves(data) if leaf.dtype == np.float32)
+    return jnp.array([_columns(leaf[_some_rows(len(leaf))])[1].any() for leaf in floats]).any()
+
+
+def _some_rows(n: Any) -> Array:
+    return jnp.minimum(jnp.arange(_ROWS) * -(-n // _ROWS), n - 1).astype(jnp.int32)
+
+
+def _columns(rows: Array) -> tuple[Array, Array]:
+    """Which columns are nearly constant, and which of those are not exactly so."""
+    spread = jnp.abs(rows - rows[:1]).max(axis=0)
+    constant = spread < _SHARE * jnp.abs(rows[0])
+    return constant, constant & (spread > 0)

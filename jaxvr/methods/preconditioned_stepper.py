@@ -107,7 +107,7 @@ class PreconditionedStepper(Stepper):
         proposal = directions.PROPOSALS[plan.step](epoch)
         line = staging.cond(~_descends(proposal.line), proposal.fallback, proposal.line)
         exact, passes = self._wants_exact_step(state), state.passes + proposal.passes
-        if plan.step in directions.EXACT and epoch.automatic:
+        if epoch.automatic:
             step = functools.partial(directions.EXACT[plan.step], epoch, self._effort(state))
             newton, products = staging.cond(exact, step, (line, 0 * passes))
             line, passes = select(_descends(newton), newton, line), passes + products
@@ -247,13 +247,14 @@ class PreconditionedStepper(Stepper):
     def _wants_exact_step(self, state: PreconditionedState) -> Array:
         """Whether P has had its chance, so that conjugate gradients should make up for it."""
         progress, plan = state.progress, self.plan
-        patience = 1 if plan.step == "groups" else 8 if plan.is_whole and plan.is_factored else 40
+        by_prox = plan.step in ("groups", "prox")
+        patience = 1 if by_prox else 8 if plan.is_whole and plan.is_factored else 40
         stuck = progress.slow & (progress.slow_epochs > 2)
         stuck &= progress.decrease <= xp.minimum(state.point.noise, _HIDDEN * state.point.magnitude)
         due = (progress.slow_epochs >= patience) | stuck
         due &= progress.epochs >= progress.exact_from
         # Only a proximal step can free a group, so those go on in every other epoch.
-        return due & (progress.epochs % 2 == 1) if plan.step == "groups" else due
+        return due & (progress.epochs % 2 == 1) if by_prox else due
 
     def _effort(self, state: PreconditionedState) -> directions.Effort:
         """If a run goes on though nothing is gained, the gap hides behind a tiny gradient."""

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxvr import staging
-from jaxvr.newton import active_set, conjugate_gradients, faces, fista, model, working_set
+from jaxvr.newton import active_set, admm, conjugate_gradients, faces, fista, model, working_set
 from jaxvr.newton.active_set import Subproblem
 from jaxvr.newton.line_search import Line, ray, segment
 from jaxvr.newton.objective import Hessian, Objective, Point
@@ -144,8 +144,19 @@ def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     return select(change(stopped) < change(straight), stopped, straight), products + 3
 
 
+def exact_prox(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    step = functools.partial(epoch.newton_step, effort=effort)
+    end, products = admm.minimise(epoch.regulariser, epoch.point, epoch.hessian, step)
+    return epoch.towards(end), products
+
+
 PROPOSALS = {"smooth": smooth, "piecewise": piecewise, "groups": by_prox, "prox": by_prox}
-EXACT = {"smooth": exact_smooth, "piecewise": exact_piecewise, "groups": exact_groups}
+EXACT = {
+    "smooth": exact_smooth,
+    "piecewise": exact_piecewise,
+    "groups": exact_groups,
+    "prox": exact_prox,
+}
 
 
 def _on_proximal_face(epoch: Epoch) -> Proposal:

@@ -26,10 +26,10 @@ class Outcome(NamedTuple):
     epochs: int
 
 
-def check(path, seed, dtype, verbose):
+def check(path, seed, dtype, verbose, max_epochs):
     call = f'run("{path}", {seed}, "{dtype}")'
     try:
-        model, traits, result, judgement = run(path, seed, dtype)
+        model, traits, result, judgement = run(path, seed, dtype, max_epochs=max_epochs)
     except Exception as error:
         error.add_note(f"In {call}: {path_family(path, seed)}")
         raise
@@ -65,6 +65,7 @@ def main():
     precisions = ["float64", "float32"]
     parser.add_argument("--each", type=int, default=200, help="problems per path and precision")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--max-epochs", type=int, default=500)
     parser.add_argument("--dtype", nargs="+", default=precisions, choices=precisions)
     parser.add_argument("--paths", nargs="+", help="such as nystrom/groups, nystrom or groups")
     parser.add_argument("--verbose", action="store_true", help="print a line for every problem")
@@ -79,7 +80,7 @@ def main():
     for dtype in args.dtype:
         everything = []
         for path in paths:
-            outcomes = [check(path, seed, dtype, args.verbose) for seed in seeds]
+            outcomes = [check(path, seed, dtype, args.verbose, args.max_epochs) for seed in seeds]
             rows.append((path, dtype, *summarise(outcomes, dtype)))
             everything += outcomes
             jax.clear_caches()  # Hundreds of compiled programs would fill the memory.

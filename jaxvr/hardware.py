@@ -3,13 +3,16 @@
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxvr import host_memory
 
 _ALIGNMENT = 64  # bytes
+_SPLIT_FROM = 2**14  # Fewer rows are not worth the further kernels.
 
 
 def on_accelerator() -> bool:
@@ -42,3 +45,13 @@ def even_length() -> int:
     It does not vectorise a loop whose shares differ, and `exp` then takes four times as long.
     """
     return math.gcd(math.lcm(*range(1, cores() + 1)), 1680)
+
+
+def in_even_shares(function: Callable[..., Any], *rows: jax.Array) -> Any:
+    """`function(*rows)`, for one that acts on each row alone, with the odd rows out done apart."""
+    n = len(rows[0])
+    end = n - n % even_length()
+    if end == n or n < _SPLIT_FROM or on_accelerator() or jax.device_count() > 1:
+        return function(*rows)
+    parts = (function(*(a[part] for a in rows)) for part in (slice(end), slice(end, n)))
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves), *parts)

@@ -152,6 +152,7 @@ def _track(report: Report, old: Monitor) -> Monitor:
         value=value,
         gradient_norm=norm,
         gap_per_gradient_norm=xp.where(telling, decrease / flattening, old.gap_per_gradient_norm),
+        underestimate=xp.where(telling, old.underestimate**0.8, old.underestimate),
         best_value=xp.fmin(old.best_value, value),
         best_gradient_norm=xp.fmin(old.best_gradient_norm, norm),
         idle=xp.where(moving, 0, old.idle + 1),

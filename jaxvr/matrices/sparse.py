@@ -180,9 +180,8 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
     X = scipy.sparse.csr_array(X if X.dtype.itemsize > 4 else X.astype(dtype, copy=False))
     origin = None if is_traced(weights) else find_origin(X, weights, dtype)
     if origin is not None:  # Such a column has hardly any zeros, so this stores little more.
-        X = X - scipy.sparse.csr_array(np.ones((X.shape[0], 1))) @ scipy.sparse.csr_array(
-            origin[None]
-        )
+        ones, row = map(scipy.sparse.csr_array, (np.ones((X.shape[0], 1)), origin[None]))
+        X = X - ones @ row
     with np.errstate(over="ignore"):
         X = X.astype(dtype, copy=False)
     with ThreadPoolExecutor(1) as pool:
@@ -194,10 +193,9 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
         if columns.nnz < X.nnz or not finite.all():
             by_row = pool.submit(_cut, columns.tocsr())
         by_column = _cut(columns)
-    matrix = Sparse(by_row.result(), by_column, X.shape)
-    return jax.device_put(
-        matrix if origin is None else Shifted(matrix, cast(Array, origin))
-    ), finite
+    stored = Sparse(by_row.result(), by_column, X.shape)
+    matrix = stored if origin is None else Shifted(stored, cast(Array, origin))
+    return jax.device_put(matrix), finite
 
 
 def _cut(matrix: Any) -> Chunks:

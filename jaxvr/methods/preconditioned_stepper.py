@@ -289,7 +289,8 @@ class PreconditionedStepper(Stepper):
         def by_sample() -> Gap:
             return certificate.certify_by_sample(objective, point, P, request._replace(products=15))
 
-        if plan.preconditioner != "sampled" or not (plan.is_factored and plan.is_whole):
+        # Sparse rows are quicker to read in full than to gather.
+        if not (plan.sample and plan.is_factored and plan.is_whole) or objective.shape.is_sparse:
             return by_all_rows()
         return staging.cond(~is_quick, by_all_rows, staging.cond(is_quick, by_sample, gap))
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxvr import devices, staging, tree
+from jaxvr import devices, hardware, staging, tree
 from jaxvr.matrices import Dense
 from jaxvr.newton import blurring, line_search, padding, regularisers
 from jaxvr.newton.coordinates import LinearCoordinates
@@ -249,7 +249,9 @@ def _along(targets: Targets, near: Predictions, far: Array, t: Array, with_loss:
 def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
     """The mean loss; the means of its magnitude, ℓ″ and ℓ′², which set scales; and the rows."""
     loss, z = targets.loss, _interpolate(near, far, t)
-    values, derivative = loss.value(z, targets.y), loss.derivative(z, targets.y)
+    values, derivative = hardware.in_even_shares(
+        lambda z, y: (loss.value(z, y), loss.derivative(z, y)), z, targets.y
+    )
     stride = -(-targets.n // _MOST_STACKED)
     some, *parts = jax.tree.map(
         lambda a: a[::stride], (tree.replace(targets, loss=None), z, derivative, values)

@@ -12,7 +12,7 @@ _MOST_BLOCK_ENTRIES = 2**24
 _SMALL_GRAM = 2**25  # So many multiplications take about a millisecond.
 _PRODUCTS_PER_READ = 32  # A matrix product does so many operations while one entry is read.
 _AMPLE_SAMPLE = 64  # With so many rows for each coordinate, an even sample is nearly exact.
-_SMALL_SAMPLE = 32  # With fewer, inner steps gain more by correcting P than they cost.
+_SMALL_SAMPLE = 16  # With fewer, inner steps gain more by correcting P than they cost.
 _WORTH_DEFERRING = 16  # A preconditioner that costs more passes waits until a diagonal proves slow.
 
 
@@ -24,6 +24,10 @@ class Shape(NamedTuple):
     outputs: int
     entries: int  # One pass over the data for one output costs as much as reading these.
     layout: str  # "dense" or "sparse" for a linear model, and otherwise "general".
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.layout == "sparse"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +83,7 @@ def choose(
     """The plan. The last three arguments override it."""
     n, dim, outputs, entries, layout = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
-    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 96 * dim, 64 * n // dim)))
+    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 96 * dim, 32 * entries // dim**2)))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
     kind = preconditioner or _preconditioner(shape, step)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):

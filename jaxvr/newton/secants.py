@@ -14,7 +14,7 @@ from jaxvr.staging import OnDevice, light, xp
 from jaxvr.tree import pytree
 
 SLOTS = 8
-_SINGLE_PRECISION_FROM = 2**16  # With so many parameters, reading the pairs is much of an epoch.
+_SINGLE_PRECISION_FROM = 2**15  # With so many parameters, reading the pairs is much of an epoch.
 
 
 @pytree
@@ -52,7 +52,7 @@ class Secants(OnDevice):
     @light
     def restrict(self, free: Array) -> "Secants":
         """The pairs as the free coordinates alone see them."""
-        moves = xp.where(free[None], self.moves, 0)
+        moves = self.moves * free[None].astype(self.moves.dtype)
         products = einsum("ikd,jkd->ij", moves, self.changes)
         # A pair that lay mostly off the face says little about it.
         kept = (xp.diag(self.r_inverse) != 0) & (xp.diag(products) > 0.3)
@@ -71,9 +71,12 @@ class Secants(OnDevice):
     def forget(self, condition: Any) -> "Secants":
         return tree.replace(self, r_inverse=xp.where(condition, 0, self.r_inverse))
 
-    @functools.partial(light, donate_argnums=0)
     def remember(self, old: tuple[Array, Array], new: tuple[Array, Array]) -> "Secants":
         """Add the move between two pairs of a point and its gradient, in place."""
+        return _written(self, *self._next_pair(old, new))
+
+    @light
+    def _next_pair(self, old: tuple[Array, Array], new: tuple[Array, Array]) -> tuple:
         move, change = new[0] - old[0], new[1] - old[1]
         curvature = dot(move, change)
         usable = (curvature > 0) & xp.isfinite(curvature)
@@ -81,13 +84,19 @@ class Secants(OnDevice):
             xp.where(usable, v / xp.sqrt(curvature), 0).astype(self.moves.dtype)
             for v in (move, change)
         )
-        slot = self.count % SLOTS
-        moves = staging.write(self.moves, slot, move)
-        is_new = xp.arange(SLOTS) == slot
+        is_new = xp.arange(SLOTS) == self.count % SLOTS
         kept = xp.where(is_new[:, None] | is_new[None], 0, self.r_inverse)
-        column = is_new - einsum("ij,j->i", kept, _products(moves, change))
+        column = is_new - einsum("ij,j->i", kept, _products(self.moves, change))
         r_inverse = xp.where(usable, kept + column[:, None] * is_new[None], 0)
-        return Secants(moves, staging.write(self.changes, slot, change), r_inverse, self.count + 1)
+        return move, change, r_inverse
+
+
+@functools.partial(light, donate_argnums=0)
+def _written(old: Secants, move: Array, change: Array, r_inverse: Array) -> Secants:
+    """This is a stage of its own, since XLA copies an array that it both reads and writes."""
+    slot = old.count % SLOTS
+    moves, changes = staging.write(old.moves, slot, move), staging.write(old.changes, slot, change)
+    return Secants(moves, changes, r_inverse, old.count + 1)
 
 
 def _products(pairs: Array, v: Array) -> Array:

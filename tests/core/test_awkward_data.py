@@ -9,7 +9,7 @@ from sklearn.datasets import load_breast_cancer
 
 import jaxvr
 from tests.hard_problems import judge
-from tests.oracle import Groups, Model
+from tests.oracle import Ball, Groups, Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxvr.ConvergenceWarning")
 
@@ -152,3 +152,11 @@ def test_a_column_that_float32_blurs_gives_no_false_certificate(form, x64_off):
     else:
         model.form = "finite_sum" if form == "finite_sum" else "dense"
         assert not solved(model).converged
+
+
+def test_a_ball_constraint_beside_a_timestamp():
+    rng = np.random.default_rng(77)
+    X = rng.standard_normal((200, 6))
+    y = X[:, :3].sum(axis=1) > rng.logistic(size=200)
+    X[:, 0] = 1.7e9 + 3e6 * X[:, 0]
+    assert solved(Model("logistic", X, 1.0 * y, 0.0, intercept=True, penalty=Ball(0.5))).converged

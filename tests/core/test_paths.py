@@ -1,0 +1,71 @@
+"""Each preconditioner with each kind of step: a slice of `python -m benchmarks.hard`."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxvr
+from tests import data
+from tests.hard_paths import PATHS, path_method, path_problem, run
+from tests.oracle import Ball, Groups
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_hard_problems_keep_the_promise(path):
+    # With only a proximal step to go by, a run may honestly fail on such columns.
+    by_prox = path.endswith("prox")
+    for seed in (0, 9, 17):  # These share a compilation.
+        judgement = run(path, seed, max_epochs=12 if by_prox else 500)[3]
+        assert not judgement.understates, seed
+        assert judgement.verdict != "wrong", seed
+        assert judgement.verdict == "converged" or by_prox, seed
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_eager_and_traced_solves_agree(path):
+    hard, method = path_problem(path, 0)[0], path_method(path, 0)
+    model = data.model("logistic", *hard.X.shape)
+    model.l1, model.penalty = {
+        "smooth": (None, None),
+        "piecewise": (0.02, None),
+        "groups": (None, Groups(0.02, np.arange(hard.X.shape[1]) // 2)),
+        "prox": (None, Ball(0.5)),
+    }[path.split("/")[1]]
+
+    def solve(problem):
+        return jaxvr.solve(problem, method, tol=1e-13)
+
+    eager, traced = solve(model.problem()), jax.jit(solve)(model.problem())
+    assert eager.converged
+    assert traced.converged
+    assert jax.tree.structure(eager) == jax.tree.structure(traced)
+    assert [*map(jax.typeof, jax.tree.leaves(eager))] == [*map(jax.typeof, jax.tree.leaves(traced))]
+    assert float(eager.value) == pytest.approx(float(traced.value), rel=1e-12)
+    np.testing.assert_allclose(eager.params.coef, traced.params.coef, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "preconditioner", "step"),
+    [
+        ((300, 10), {}, "cholesky", "smooth"),
+        ((60_000, 40), {"l1": 0.1}, "sampled", "piecewise"),
+        ((100, 1000), {}, "woodbury", "smooth"),
+        ((100, 5000), {"penalty": jaxvr.penalties.group_lasso(1.0)}, "nystrom", "groups"),
+    ],
+)
+def test_the_plan_follows_the_shape_and_the_penalty(shape, options, preconditioner, step):
+    problem = jaxvr.least_squares(np.ones(shape), np.ones(shape[0]), **options)
+    plan = jaxvr.preconditioned_svrg().plan(problem)
+    assert (plan.preconditioner, plan.step, plan.rows) == (preconditioner, step, shape[0])
+    assert f"preconditioner='{preconditioner}'" in repr(plan)
+
+
+def test_a_preconditioner_that_cannot_serve_is_refused():
+    problem = jaxvr.least_squares(scipy.sparse.eye_array(3), np.ones(3))
+    with pytest.raises(ValueError, match="needs a dense X"):
+        jaxvr.solve(problem, jaxvr.preconditioned_svrg(preconditioner="woodbury"))
+    with pytest.raises(ValueError, match="preconditioner must be"):
+        jaxvr.preconditioned_svrg(preconditioner="jacobi")

@@ -23,6 +23,7 @@ nav:
       - sweeps.md
       - devices.md
       - long-runs.md
+      - extending.md
   - With other libraries:
       - optax.md
       - sklearn.md

@@ -16,7 +16,7 @@ if jax.__version_info__ < (0, 11):  # its older code generator takes half the ti
 
 def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)

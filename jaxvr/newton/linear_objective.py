@@ -120,7 +120,9 @@ class LinearObjective(Objective):
             inexact = ~((error <= 8) & (length > 0))
             end = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, length))
             new = self._between(w, near, *end)
-            return new, t, (length != t) & ~(new.value <= point.value + point.margin)
+            # Slopes alone can be fooled by a loss that falls steeply and then rises slowly.
+            again = by_slope & ~(new.value <= point.value + point.margin) & (length > 1e-6 * t)
+            return new, staging.select(length > t, t, length / 4), again
 
         # Near the minimum a secant finds it without another trial, unless f turns up sharply.
         guess = staging.select(by_slope & (xp.abs(best - t) < 0.15 * t), best, t)

@@ -82,6 +82,7 @@ def main():
         for path in paths:
             outcomes = [check(path, seed, dtype, args.verbose, args.max_epochs) for seed in seeds]
             rows.append((path, dtype, *summarise(outcomes, dtype)))
+            print(*rows[-1], flush=True)
             everything += outcomes
             jax.clear_caches()  # Hundreds of compiled programs would fill the memory.
         if len(paths) > 1:

@@ -27,7 +27,7 @@ class _Round(NamedTuple):
     best: Array
     least_change: Array
     products: Array
-    count: Array
+    number: Array
 
 
 def minimise(
@@ -41,18 +41,18 @@ def minimise(
 
     def iterate(old: _Round) -> _Round:
         stiffness = _stiffness(old.z, old.subgradient, covered, old.stiffness)
-        tie = stiffness * xp.asarray(_FACTORS, w.dtype)[old.count % len(_FACTORS)]
+        tie = stiffness * xp.asarray(_FACTORS, w.dtype)[old.number % len(_FACTORS)]
         step, products = newton_step(_tied(grad, old, covered, tie))
         z, subgradient = regulariser.split(*_relaxed(old, step, tie))
         image = hessian.product(move := _difference(z, w))
         change = _change(move, grad, image) + regulariser.rise(w, z)
         best = select(change < old.least_change, (z, change), (old.best, old.least_change))
         products += old.products + 1
-        return _Round(z, image, subgradient, stiffness, *best, products, old.count + 1)
+        return _Round(z, image, subgradient, stiffness, *best, products, old.number + 1)
 
     zero, slope = xp.zeros((), w.dtype), regulariser.tangent(w, grad)[0]
     first = _Round(w, _difference(w, w), slope, zero + 1, w, zero, zero, xp.int32(0))
-    last = staging.while_loop(lambda now: now.count < _ROUNDS, iterate, first)
+    last = staging.while_loop(lambda now: now.number < _ROUNDS, iterate, first)
     return last.best, last.products
 
 

@@ -3,6 +3,7 @@
 Each bounds the gap from a subgradient r, since f* ≥ f(w) + rᵀ(w* − w) + (l2/2)‖w* − w‖².
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from jax import Array, lax
 from jaxvr import staging, tree
 from jaxvr.newton import faces
 from jaxvr.newton.coordinates import Coordinates
-from jaxvr.penalties import Pieces
+from jaxvr.penalties import Box, GroupLasso, Pieces
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.products import dot
 from jaxvr.staging import light, stage, xp
@@ -313,10 +314,16 @@ def flatten(regulariser: Regulariser, coordinates: Coordinates) -> Smooth:
     l1, lower, upper = map(coordinates.spread, Pieces._fields, own, rest, Pieces(0, 0, 0))
     if regulariser.l1 is not None:
         l1 = l1 + coordinates.spread("l1", regulariser.l1, 0, 0)
-    if structure == "piecewise":
-        return staging.place(Piecewise(l2, Pieces(l1, lower, upper)))
-    groups = _groups(regulariser.penalty, coordinates)
-    return staging.place(Groups(l2, Pieces(l1, lower, upper), *groups))
+    flat = Piecewise(l2, Pieces(l1, lower, upper))
+    if structure == "groups":
+        flat = Groups(l2, flat.pieces, *_groups(regulariser.penalty, coordinates))
+    is_ours = isinstance(regulariser.penalty, Box | GroupLasso | None)
+    if staging.is_eager() and not is_ours and not _agree(flat, regulariser, coordinates):
+        raise ValueError(
+            "penalty's `pieces` or `partition` describes another function than its `value`. "
+            "Groups are numbered from 0, and each has its own strength."
+        )
+    return staging.place(flat)
 
 
 @light
@@ -325,6 +332,15 @@ def first_order_gap(regulariser: Smooth, w: Array, grad: Array, room: Array) -> 
     face = regulariser.face(w, grad)
     r, excess = regulariser.subgradient(w, face, xp.zeros_like(room), face.gradient)
     return r, regulariser.gap_bound(w, r, regulariser.l2, room) + excess
+
+
+@stage
+def _agree(flat: Piecewise, regulariser: Regulariser, coordinates: Coordinates) -> Array:
+    """Whether the declared structure has the penalty's value, at one arbitrary point."""
+    probe = jnp.cos(jnp.arange(math.prod(coordinates.shape), dtype=coordinates.dtype))
+    w = jnp.clip(probe.reshape(coordinates.shape), flat.pieces.lower, flat.pieces.upper)
+    given = tree.replace(regulariser, l2=0.0).value(coordinates.unstack(w))
+    return jnp.isclose(flat.value(w), given, rtol=1e-3, atol=0)
 
 
 @stage

@@ -160,7 +160,9 @@ class Multinomial(_Likelihood):
         return z - jnp.where(self._is_label(y), z, 0).sum(axis=1, keepdims=True)
 
     def value(self, z: Array, y: Array) -> Array:
-        return jax.nn.logsumexp(self._versus_label(z, y), axis=1) + 0 * y  # a NaN label shows
+        # Leaving the label out of the sum keeps the digits of a tiny loss. A NaN label must show.
+        odds = jax.nn.logsumexp(self._versus_label(z, y), axis=1, where=~self._is_label(y))
+        return _softplus(odds) + 0 * y
 
     def derivative(self, z: Array, y: Array) -> Array:
         # p − 1 for the label, as minus the other probabilities: that does not cancel near p = 1.

@@ -178,6 +178,8 @@ def linear_model(
       >>> print(f"{jaxvr.solve(problem).params.coef[0]:.2f}")
       2.07
     """
+    if isinstance(loss, type):
+        raise TypeError(f"loss must be a function or an instance, such as {loss.__name__}(...)")
     if not (callable(loss) or isinstance(loss, losses.Loss)):
         raise TypeError(f"loss must be a function of (z, y), not {type(loss).__name__}")
 

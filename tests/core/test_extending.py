@@ -147,3 +147,39 @@ def test_the_residual_does_not_rest_on_the_preconditioner(l2):
         result = jaxvr.solve(model.problem(), method, max_epochs=max_epochs)
         assert model.relative_gap(result.params) <= result.residual + 1e-15
     assert result.converged
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inverse(jaxvr.Preconditioner):
+    diagonal: jax.Array
+    inverse: jax.Array
+
+    @classmethod
+    def blank(cls, plan, n, shape, dtype):
+        return cls(jnp.ones((1, shape[1]), dtype), jnp.eye(shape[1], dtype=dtype))
+
+    def refresh(self, hessian, key, slow):
+        basis = jnp.eye(len(self.inverse), dtype=self.inverse.dtype)
+        matrix = jax.vmap(hessian.product)(basis[:, None])[:, 0]
+        return Inverse(jnp.diag(matrix)[None], jnp.linalg.inv(matrix)), len(matrix)
+
+    def solve(self, hessian, v):
+        return v @ self.inverse
+
+
+def test_a_preconditioner_may_transform_the_hessians_products(x64_off):
+    model = data.model("least_squares", dtype=np.float32)
+    result = jaxvr.solve(model.problem(), jaxvr.preconditioned_svrg(preconditioner=Inverse))
+    assert model.relative_gap(result.params) < 1e-9
+    assert (result.epochs, result.passes.dtype) == (1, np.float32)
+
+
+@pytest.mark.parametrize(("labels", "strengths"), [([1, 2], [1.0, 1.0]), ([0, 1], [1.0, 2.0])])
+def test_a_partition_that_is_not_the_penalty_is_refused(labels, strengths):
+    class Mistaken(Lasso):
+        def partition(self, w):
+            return jnp.array(labels), jnp.array(strengths)
+
+    with pytest.raises(ValueError, match="describes another function"):
+        jaxvr.solve(jaxvr.least_squares(np.eye(2), [1, 2], penalty=Mistaken(1.0)))

@@ -156,3 +156,9 @@ def test_sparse_predictions_are_the_dense_ones(form):
         row = form(dense[4])
         assert_array_equal(params.predict(row), 0.5, strict=True)
         assert_array_equal(jax.jit(lambda p: p.predict(row))(params), 0.5, strict=True)
+
+
+def test_an_estimator_refuses_categories_too():
+    frame = pd.DataFrame({"dose": pd.Categorical([10, 20, 30, 50])})
+    with pytest.raises(ValueError, match="get_dummies"):
+        jaxvr.sklearn.Ridge().fit(frame, [1, 2, 3, 4])

@@ -203,3 +203,8 @@ def test_the_null_model_may_be_the_answer():
     result = jaxvr.solve(Model("least_squares", X, 0.1 * ONES, 0.0, ONES, True).problem())
     assert result.converged
     assert_allclose(result.params.predict(X), 0.1)
+
+
+def test_a_tiny_multinomial_loss_keeps_its_digits():
+    problem = jaxvr.multinomial([[1.0], [-1.0]], [0, 1])
+    assert float(problem.value(np.array([[20.0, -20.0]]))) == pytest.approx(np.exp(-40), 1e-12, 0)

@@ -1,6 +1,7 @@
 """What every preconditioner offers."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -22,6 +23,12 @@ class Preconditioner(OnDevice, abc.ABC):
     """
 
     diagonal: Array  # This is the Hessian's own, with l2, in one row or one for each output.
+
+    def __init_subclass__(cls, in_stages: bool = False) -> None:
+        """A subclass's methods run compiled, unless it divides their work into stages itself."""
+        if not in_stages:
+            cls.refresh = stage(_with_array_of_passes(cls.refresh))  # type: ignore[method-assign]
+            cls.restrict = stage(cls.restrict)  # type: ignore[method-assign]
 
     @classmethod
     @abc.abstractmethod
@@ -69,6 +76,14 @@ class Preconditioner(OnDevice, abc.ABC):
         signs = sampling.signs(key, (PROBES, self.diagonal.shape[1]), self.diagonal.dtype)
         blocks = jnp.arange(len(self.diagonal))
         return staging.each(lambda block: hessian.row_forms(self.colour(signs, block)), blocks)
+
+
+def _with_array_of_passes(refresh: Callable[..., tuple]) -> Callable[..., tuple]:
+    def typed(P: Preconditioner, *arguments: Any) -> tuple:
+        new, passes = refresh(P, *arguments)
+        return new, jnp.asarray(passes, P.diagonal.dtype)
+
+    return typed
 
 
 def _precondition(P: Preconditioner, hessian: Hessian, v: Array, free: Array | None) -> Array:

@@ -21,7 +21,7 @@ _SINGLE_PRECISION_FROM = 100  # A smaller Gram matrix is quick enough to form in
 
 
 @pytree
-class Cholesky(Preconditioner):
+class Cholesky(Preconditioner, in_stages=True):
     """P is block diagonal, and P⁻¹ = root·rootᵀ in each block.
 
     Both have the axes (block, output, dim, output, dim), where a block has one output or all.

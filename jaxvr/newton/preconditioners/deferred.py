@@ -12,7 +12,7 @@ from jaxvr.tree import pytree
 
 
 @pytree
-class Deferred(Preconditioner):
+class Deferred(Preconditioner, in_stages=True):
     costly: Preconditioner
     cheap: Preconditioner
     built: Array

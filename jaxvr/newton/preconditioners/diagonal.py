@@ -13,7 +13,7 @@ from jaxvr.tree import pytree
 
 
 @pytree
-class Diagonal(Preconditioner):
+class Diagonal(Preconditioner, in_stages=True):
     diagonal: Array
 
     is_light = True

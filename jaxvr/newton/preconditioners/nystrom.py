@@ -18,7 +18,7 @@ _POWER_STEPS = 2
 
 
 @pytree
-class Nystrom(Preconditioner):
+class Nystrom(Preconditioner, in_stages=True):
     """P = diag(scale)⁻¹·(I + factorᵀ·factor)·diag(scale)⁻¹, in O(rank·d) memory."""
 
     diagonal: Array

@@ -24,7 +24,7 @@ _MOST_ROUNDS = 4
 
 
 @pytree
-class Sampled(Cholesky):
+class Sampled(Cholesky, in_stages=True):
     batches: Batch  # There is one for each block.
     leverages: Array
     has_leverages: Array

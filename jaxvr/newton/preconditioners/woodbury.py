@@ -17,7 +17,7 @@ from jaxvr.tree import pytree
 
 
 @pytree
-class Woodbury(Preconditioner):
+class Woodbury(Preconditioner, in_stages=True):
     """P = BᵀB + D for B = √curvatures·X, so P⁻¹ = D⁻¹ − D⁻¹Bᵀ(I + BD⁻¹Bᵀ)⁻¹BD⁻¹."""
 
     diagonal: Array

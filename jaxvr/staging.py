@@ -72,16 +72,24 @@ def eagerly(eager: bool = True) -> Iterator[None]:
 def program(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, with one limit on how many compiled programs all such functions keep."""
 
-    @functools.wraps(function)
-    def traced(*arguments: Any, **keywords: Any) -> Any:
+    def traced(*arguments: Any, classes: int, **keywords: Any) -> Any:
         if next(_compilations) % _MOST_PROGRAMS == 0:
             for known in _programs:
                 known.clear_cache()
         with eagerly(False):
             return function(*arguments, **keywords)
 
-    _programs.append(jax.jit(traced, **options))
-    return _programs[-1]
+    traced.__name__ = function.__name__
+    names = "classes", *filter(None, [options.pop("static_argnames", None)])
+    compiled = jax.jit(traced, static_argnames=names, **{"static_argnums": (), **options})
+    _programs.append(compiled)
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        # Only the structure's hash tells users' dataclasses apart; see `tree.pytree`.
+        return compiled(*arguments, classes=hash(jax.tree.structure(arguments)), **keywords)
+
+    return run
 
 
 def stage(function: F, *, light: bool = False, **options: Any) -> F:

@@ -1,6 +1,7 @@
 """Pytrees as vectors, and dataclasses as pytrees. `optax.tree` has the rest of the arithmetic."""
 
 import dataclasses
+import inspect
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -24,6 +25,11 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that JAX can trace."""
     own_repr = cls.__repr__ is object.__repr__  # A base class's summary is kept.
+    # JAX finds the structures of two dataclasses equal whatever their classes, so `jit` would now
+    # and then run one's program for the other. A static field with the class's name prevents that.
+    cls.__annotations__ = inspect.get_annotations(cls) | {"_class": str}
+    options: Any = {"kw_only": True, "repr": False, "metadata": {"static": True}}
+    cls._class = dataclasses.field(default=cls.__qualname__, **options)  # type: ignore[attr-defined]
     return jax.tree_util.register_dataclass(
         dataclasses.dataclass(frozen=True, eq=False, repr=own_repr)(cls)
     )

@@ -44,7 +44,7 @@ def require_match(state: Any, problem: Problem, method: Any) -> None:
 
     # A state may lack caches, and a migrated one may hold more than a new one does.
     needed = layout(
-        first_state.eval_shape(problem, method, problem.as_params(state.params, "state"))
+        jax.eval_shape(first_state, problem, method, problem.as_params(state.params, "state"))
     )
     given = layout(state.method)
     if any(needed.get(path, found) != found for path, found in given.items()) or not (

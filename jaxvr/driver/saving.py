@@ -58,10 +58,10 @@ def load_state(
         saved["names"].reshape(-1, *saved["names"].shape[-2:])[0], problem, task.method
     )
 
-    fresh = resuming.first_state.eval_shape(task.problem, task.method, as_init(problem, init))
+    fresh = jax.eval_shape(resuming.first_state, task.problem, task.method, as_init(problem, init))
     scalar: Any = object()
     lanes = saved["epoch"].shape
-    monitor = Monitor(*[scalar] * len(dataclasses.fields(Monitor)))
+    monitor = Monitor(*[scalar for field in dataclasses.fields(Monitor) if not field.kw_only])
     has_method = any(path.startswith("method.") for path in saved)  # A sweep need not keep it.
     layout = _lean(State(fresh, monitor, fresh.params, *[scalar] * 6))
     layout = layout if has_method else tree.replace(layout, method=None)

@@ -56,7 +56,7 @@ class Method(Offers, abc.ABC, Generic[S]):
         options = {
             name: "schedule" if callable(x) else repr(x)
             for name, x in vars(self).items()
-            if x is not None
+            if x is not None and name != "_class"
         }
         return f"{type(self).__name__}({', '.join(f'{name}={x}' for name, x in options.items())})"
 

@@ -58,7 +58,7 @@ def run_grid(
     progress: bool | None,
 ) -> Result:
     """Every lane's result, in numpy arrays with one leading axis."""
-    lane = _one_lane.eval_shape(job, grid.places(0), grid.keys[0])
+    lane = jax.eval_shape(_one_lane, job, grid.places(0), grid.keys[0])
     if keep_state is None:
         keep_state = grid.size * schedule.nbytes(lane.state.method) <= _SMALL_STATES
 

@@ -191,7 +191,8 @@ def _as_sweep(result: Result, job: Job, grid: Grid, axes: dict[str, Axis]) -> Sw
         held_out = tree.replace(job, tables={**job.tables, name: axes[name].held_out}, mesh=None)
         validation_loss = _readable(_mean_losses(held_out, places, result.params))
     point = {name: labels[places[name]] for name, labels in grid.labels.items()}
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    names_of_fields = (field.name for field in dataclasses.fields(result) if not field.kw_only)
+    fields = {name: getattr(result, name) for name in names_of_fields}
     flat = Sweep(**fields, point=point, validation_loss=validation_loss, names=tuple(grid.labels))
     results = jax.tree.map(lambda a: a.reshape(*grid.shape, *a.shape[1:]), flat)
 

@@ -1,5 +1,6 @@
 """What a first call compiles."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -73,3 +74,21 @@ def test_under_jit_a_solve_is_one_program(compilations):
     lowered = jax.jit(lambda problem: jaxvr.solve(problem).params).lower(problem)
     assert len(compilations) == 1
     assert "callback" not in lowered.as_text()
+
+
+def test_problems_that_differ_only_in_their_loss_have_unequal_structures():
+    X, y = np.eye(2), np.array([0.0, 1.0])
+    kinds = jaxvr.least_squares, jaxvr.logistic, jaxvr.poisson
+    structures = [jax.tree.structure(kind(X, y)) for kind in kinds]
+    assert [structures.count(structure) for structure in structures] == [1, 1, 1]
+
+
+def test_a_program_tells_apart_dataclasses_with_the_same_fields():
+    def scaling(factor):
+        kind = dataclasses.make_dataclass("Scaled", ["x"], namespace={"factor": factor})
+        return jax.tree_util.register_dataclass(kind)
+
+    # Among so many, some meet in one bucket of JAX's cache.
+    apply = staging.program(lambda scaled: scaled.factor)
+    kinds = [scaling(factor) for factor in range(150)]
+    assert [int(apply(kind(None))) for kind in kinds] == list(range(150))

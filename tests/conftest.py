@@ -15,6 +15,7 @@ if jax.__version_info__ < (0, 11):  # its older code generator takes half the ti
 
 
 def pytest_configure(config):
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Workers inherit it; their idle threads would spin.
     jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

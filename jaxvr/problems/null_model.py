@@ -50,7 +50,9 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
         params = params._replace(intercept=jnp.nan_to_num(intercept, posinf=0, neginf=0))
 
     z = constant(params.intercept)
-    error = 4 * jnp.finfo(dtype).eps * (jnp.abs(z) + jnp.abs(params.intercept).max())
+    # An intercept that cancels a constraint's coefficients may be huge here, and small elsewhere.
+    cancelled = jnp.abs(params.intercept).max() * ~params.coef.any()
+    error = 4 * jnp.finfo(dtype).eps * (jnp.abs(z) + cancelled)
     resolution = model.mean(jnp.abs(loss.curvature(z, model.y)) * error**2)
     least = loss.least_value(model.y)
     floor = model.mean(least) if jnp.ndim(least) else jnp.asarray(least, dtype)

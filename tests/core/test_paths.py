@@ -69,3 +69,9 @@ def test_a_preconditioner_that_cannot_serve_is_refused():
         jaxvr.solve(problem, jaxvr.preconditioned_svrg(preconditioner="woodbury"))
     with pytest.raises(ValueError, match="preconditioner must be"):
         jaxvr.preconditioned_svrg(preconditioner="jacobi")
+
+
+def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
+    judgement = run("diagonal/prox", 7010, np.float32, max_epochs=8)[3]
+    assert judgement.verdict != "wrong"
+    assert not judgement.understates

@@ -84,10 +84,6 @@ def is_spread(x: Any) -> bool:
     return any(not leaf.is_fully_replicated for leaf in _concrete_arrays(x))
 
 
-def spans_processes(x: Any) -> bool:
-    return any(not leaf.is_fully_addressable for leaf in _concrete_arrays(x))
-
-
 def let_compiler_partition(x: T) -> T:
     """The same buffers on automatic axes: `jax.make_mesh` gives explicit ones, barring gathers."""
 

@@ -46,7 +46,12 @@ def dot(x: Any, y: Any) -> Array:
     return (x * y).sum() if staging.is_eager() else jnp.vdot(x, y, precision="highest")
 
 
-def gram(a: Array) -> Array:
+def column_products(a: Array) -> Array:
+    """aᵀ·a."""
+    return at_full_precision(lambda a: jnp.tensordot(a, a, (0, 0)), a)
+
+
+def row_products(a: Array) -> Array:
     """a·aᵀ. XLA has no symmetric product, so this mirrors the blocks below the diagonal."""
     if len(a) < 100:
         return matmul(a, a.T)

@@ -21,13 +21,21 @@ PENALTIES = {
     "smooth": ("l2",),
     "piecewise": ("l1", "box", "l1+box"),
     "groups": ("groups", "groups", "l1+groups"),
-    "prox": ("ball", "simplex"),
+    "sets": ("ball", "simplex"),
+    "prox": ("opaque ball", "opaque simplex"),  # jaxvr is given only their projections.
 }
-PATHS = tuple(
-    f"{preconditioner}/{step}"
-    for preconditioner in PRECONDITIONERS
-    for step in PENALTIES
-    if preconditioner != "woodbury" or step == "smooth"
+PATHS = (
+    *(
+        f"{preconditioner}/{step}"
+        for preconditioner in PRECONDITIONERS
+        for step in ("smooth", "piecewise", "groups", "prox")
+        if preconditioner != "woodbury" or step == "smooth"
+    ),
+    *(
+        f"{preconditioner}/sets"
+        for preconditioner in PRECONDITIONERS
+        if preconditioner != "woodbury"
+    ),
 )
 
 
@@ -110,8 +118,8 @@ def path_problem(path, seed, dtype=np.float64):
     model.form = form
     if "l1" in penalty:
         model.l1 = draw_strength(rng, model)
-    if draw := _DRAW_PENALTY.get(penalty.removeprefix("l1+")):
-        model.penalty = draw(rng, model)
+    if draw := _DRAW_PENALTY.get(penalty.removeprefix("l1+").removeprefix("opaque ")):
+        model.penalty, model.opaque = draw(rng, model), "opaque" in penalty
     return model, traits
 
 

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
 from jaxvr import staging, tree
-from jaxvr.newton import conjugate_gradients, model
+from jaxvr.newton import conjugate_gradients, model, vectors
 from jaxvr.newton.flattening import flatten, fresh_preconditioner
 from jaxvr.newton.objective import Objective, Point
 from jaxvr.newton.regularisers import Face
@@ -57,7 +57,7 @@ def _tangents(problem: Problem, params: PyTree, changes: dict[int, Array]) -> tu
     fixed, at = lax.stop_gradient((problem, w))
     objective = flatten(fixed, at)
     point = objective.evaluate(objective.coordinates.from_params(at))
-    face, usable = objective.regulariser.face(point.w, point.grad), _usable_rows(fixed, at)
+    face, usable = objective.regulariser.face(point.w, point.grad, 1), _usable_rows(fixed, at)
     flat, unravel = ravel_pytree(w)
 
     def residual(varied: dict[int, Array], flat: Array) -> tuple[Array, PyTree, Array]:
@@ -97,7 +97,7 @@ def _inverse_hessian(objective: Objective, point: Point, face: Face) -> Callable
     on_face = model.confined(on_face, face.free)
 
     def invert(r: PyTree) -> PyTree:
-        gradient = model.masked(face.free, coordinates.from_gradient(objective.identified(r)))
+        gradient = vectors.masked(face.free, coordinates.from_gradient(objective.identified(r)))
         size = jnp.sqrt(conjugate_gradients.squared_norm(gradient, on_face.diagonal))
         quadratic = on_face._replace(least_slope=eps**0.6 * size)
         solution, left = conjugate_gradients.solve(quadratic, gradient, eps**1.6, _MOST_PRODUCTS)

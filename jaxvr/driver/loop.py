@@ -46,11 +46,11 @@ class Run(NamedTuple):
     clock: Array  # All lanes share this count of the call's epochs, even those that have ended.
 
 
-def start(task: Task, stepper: Any, init: PyTree, key: Array, reference: PyTree = None) -> Run:
-    """A run of no epochs yet. A problem with no null model measures progress from `reference`."""
+def start(task: Task, stepper: Any, init: PyTree, key: Array, null_value: Any = None) -> Run:
+    """A run of no epochs yet. A problem with no null model measures progress from `null_value`."""
     method_state = stepper.init(init, _epoch_key(key, -1))
     report = stepper.report(method_state)
-    origin, lanes = stepper.origin(report, reference), np.shape(report.value)
+    origin, lanes = stepper.origin(report, null_value), np.shape(report.value)
     monitor, names = stopping.start(report, origin), _names(task)
     state = State(
         method=method_state,
@@ -99,6 +99,16 @@ def advance(task: Task, stepper: Any, run: Run, after_epoch: Callable[[Run], Non
         return run
 
     return staging.while_loop(lambda run: staging.any_lane(run.code == RUNNING), step, run)
+
+
+def with_last_state(task: Task, stepper: Any, run: Run, state: State) -> Run:
+    """A run that has ended, with another state in place of its last."""
+    live, records = xp.ones((), bool), run.records
+    if task.record is not None and task.record_every is None:
+        records = _write(records, run.clock, _record(task, stepper, state), live)
+    history = _write(run.history, run.clock, _entry(state), live)
+    code = xp.where(state.converged, xp.int32(Status.converged), run.code)
+    return run._replace(state=state, code=code, history=history, records=records)
 
 
 def finish(task: Task, stepper: Any, run: Run) -> Result:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxvr import tree
 from jaxvr.driver import resuming
 from jaxvr.driver.result import FORMAT, State
-from jaxvr.methods.preconditioned_stepper import PreconditionedState
+from jaxvr.methods.preconditioned_state import PreconditionedState
 
 _RENAMED_SINCE_1 = {
     "monitor.steepness": "monitor.gradient_norm",
@@ -38,6 +38,8 @@ def from_format_1(layout: State, saved: dict[str, np.ndarray]) -> tuple[State, d
         saved[f"method.progress.{name}"] = np.zeros_like(like)
     for name in ("slow_epochs", "age", "exact_from"):
         saved[f"method.progress.{name}"] = np.zeros_like(count)
+    saved["method.progress.rate"] = np.full_like(value, -1)
+    saved["method.progress.roughly"] = np.ones_like(saved["converged"])
     saved["monitor.best_gradient_norm"] = np.full_like(value, np.inf)  # Its metric has changed.
 
     old = layout.method.secants

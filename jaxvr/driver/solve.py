@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxvr import checks, constants, devices, frames, sampling, staging, tree
-from jaxvr.driver import implicit, loop, resuming
+from jaxvr.driver import implicit, loop, refining, resuming
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.stopping import RUNNING, Status
@@ -110,7 +110,7 @@ def advance_eagerly(
             worst = np.max(run.state.monitor.residual, where=running | ~running.any(), initial=0)
             bar.show(int(run.clock), f"residual {worst:.1e}")
 
-        return loop.advance(task, stepper, run, after_epoch)
+        return refining.refined(task, stepper, loop.advance(task, stepper, run, after_epoch))
 
 
 def solve_traced(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:

@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxvr import checks, sampling, staging
 from jaxvr.methods.base import Method, Watch
-from jaxvr.methods.preconditioned_stepper import PreconditionedState, PreconditionedStepper
+from jaxvr.methods.preconditioned_state import PreconditionedState
+from jaxvr.methods.preconditioned_stepper import PreconditionedStepper
 from jaxvr.newton.plan import PRECONDITIONERS, Plan
 from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.problems.base import Problem

@@ -10,11 +10,10 @@ from jaxvr.newton import certificate
 from jaxvr.newton.certificate import Gap, Request
 from jaxvr.newton.flattening import flatten, fresh_preconditioner
 from jaxvr.newton.objective import Objective
-from jaxvr.newton.regularisers import first_order_gap
+from jaxvr.newton.vectors import dot
 from jaxvr.problems.base import Problem
 from jaxvr.problems.evaluation import Evaluation
-from jaxvr.products import dot
-from jaxvr.staging import light, program, stage, xp
+from jaxvr.staging import program, stage, xp
 from jaxvr.tree import PyTree, pytree, static
 
 
@@ -59,6 +58,7 @@ class Stepper:
     objective: Objective
 
     gap_per_gradient_norm: ClassVar[float] = 0.0
+    refines: ClassVar[bool] = False  # If so, a run that stalls in float32 ends in float64.
 
     @classmethod
     def of(cls, problem: Problem, method: Any, params: PyTree) -> Self:
@@ -69,30 +69,29 @@ class Stepper:
 
     def epoch(self, state: Any, key: Array, watch: Watch | None, live: Any) -> tuple[Any, PyTree]:
         """The next state, and what `watch` kept. Lanes that are not `live` keep their state."""
-        new, records = self._epoch(state, key, watch)
+        new, records = self.next_state(state, key, watch)
         return staging.keep_ended(live, new, state), records
 
     def report(self, state: Any) -> Report:
         snapshot, monitoring = self._snapshot(state)
         coordinates, room = self.objective.coordinates, self.objective.room(snapshot.value)
         w, grad = coordinates.stack(snapshot.params), coordinates.stack(snapshot.grad)
-        r, gap = first_order_gap(self.objective.regulariser, w, grad, room + snapshot.noise)
+        r, gap = self.objective.regulariser.first_order_gap(w, grad, 1, room + snapshot.noise)
         zero = xp.zeros_like(snapshot.value)
         passes = xp.asarray(staging.fetch(getattr(state, "passes", 0)), zero.dtype)
-        rest = room, _squared_norm(r), gap, zero, passes, zero + monitoring, zero > 0
+        rest = room, dot(r, r), gap, zero, passes, zero + monitoring, zero > 0
         return Report(snapshot.params, snapshot.value, snapshot.noise, snapshot.margin, *rest)
 
-    def origin(self, first: Report, reference: PyTree) -> Origin:
-        """The null model if it has a finite value, and else `reference` or the first point."""
+    def origin(self, first: Report, null_value: Any) -> Origin:
+        """The null model if it has a finite value, and else `null_value` or the first point."""
         ratio = xp.full_like(first.value, self.gap_per_gradient_norm)
         own = Origin(first.value, first.noise, ratio)
         if (baseline := self.objective.baseline) is not None:
             null = Origin(baseline.value, baseline.resolution, ratio)
             return staging.select(xp.isfinite(null.value), null, own)
-        if reference is None:
+        if null_value is None:
             return own
-        point = self.objective.evaluate(self._feasible(reference))
-        return Origin(point.value, point.noise, ratio)
+        return own._replace(value=xp.asarray(null_value, first.value.dtype))
 
     def certify(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
         """A bound on the gap at the state's `params` if one is due, and else an infinite one."""
@@ -128,7 +127,7 @@ class Stepper:
         """The first state, helped by the last of a run on the same data with another penalty."""
         return state
 
-    def _epoch(self, state: Any, key: Array, watch: Watch | None) -> tuple[Any, PyTree]:
+    def next_state(self, state: Any, key: Array, watch: Watch | None) -> tuple[Any, PyTree]:
         return _epoch(self.method, self.problem, state, key, watch)
 
     def _or_null(self, params: PyTree) -> PyTree:
@@ -177,7 +176,7 @@ class StagedStepper(Stepper):
         memory = _memory(self.problem, state.params)
         return tree.replace(state, snapshot=tree.replace(state.snapshot, memory=memory))
 
-    def _epoch(self, state: Any, key: Array, watch: Watch | None) -> tuple[Any, PyTree]:
+    def next_state(self, state: Any, key: Array, watch: Watch | None) -> tuple[Any, PyTree]:
         return self.method.watched_epoch(self.problem, state, key, watch)
 
 
@@ -206,8 +205,3 @@ def _memory(problem: Problem, params: PyTree) -> PyTree:
 @stage
 def _call(function: Callable, params: PyTree, state: Any) -> PyTree:
     return function(params, state)
-
-
-@light
-def _squared_norm(r: Array) -> Array:
-    return dot(r, r)

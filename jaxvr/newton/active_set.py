@@ -4,18 +4,20 @@ Its cost does not depend on the conditioning, which is what defeats coordinate d
 Each row of the arrays is a separate problem.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jaxvr import staging
-from jaxvr.newton import faces, factoring
+from jaxvr import hardware, staging
+from jaxvr.newton import coordinate_descent, faces, factoring, vectors
 from jaxvr.penalties import Pieces
 from jaxvr.staging import light, select, xp
 
-WORK = 12e9  # One point may take so many rounds × size³. The next epoch carries on from it.
+_COSTLY = 250  # With so many free coordinates a round costs about as much as an epoch.
+_DESCEND_FROM = 80  # A smaller problem's rounds take less time than compiling a way round them.
 _BACKTRACK = 0.6
 _SHORTEST = 1e-3
 
@@ -43,13 +45,19 @@ class _Trial(NamedTuple):
     change: Array
 
 
-def minimise_dense(problem: Subproblem, matrices: Any, times: Callable[[Array], Array]) -> Array:
-    """`minimise`, for an M that can be factored."""
-    size = problem.start.shape[1]
+def minimise_dense(problem: Subproblem, matrices: Any, rounds: Any) -> Array:
+    """`minimise`, for an M that can be factored, in so many `rounds` if they are costly."""
+    size, times = problem.start.shape[1], functools.partial(vectors.block_product, matrices)
+    # An accelerator would launch kernels for each coordinate.
+    if size >= _DESCEND_FROM and not hardware.on_accelerator():
+        near = coordinate_descent.minimise(matrices, *problem[:3])
+        grad = vectors.add(problem.grad, times(vectors.add(near, problem.start, -1)))
+        problem = problem._replace(start=near, grad=grad)
 
     def solve(free: Array, right: Array) -> tuple[Array, Array]:
-        work = xp.maximum(free.sum(axis=1).max(), size / 4).astype(right.dtype) ** 3 / WORK
-        return factoring.solve_free(matrices, free, right), xp.clip(work, 1 / (20 * size), 1 / 12)
+        count = xp.maximum(free.sum(axis=1).max(), size / 4)
+        share = xp.maximum(xp.minimum(count / _COSTLY, 1) ** 3 / rounds, 1 / (20 * size))
+        return factoring.solve_free(matrices, free, right), share.astype(right.dtype)
 
     return minimise(problem, times, solve)[0]
 
@@ -78,7 +86,7 @@ def minimise(
         def trial(length: Array) -> _Trial:
             w, move = _clipped(now.w, step, edge, room, length)
             image = times(move)
-            return _Trial(w, image, _change(move, reduced, image))
+            return _Trial(w, image, vectors.model_change(move, reduced, image))
 
         def backtrack(carry: tuple) -> tuple:
             best, length, improved = carry
@@ -139,11 +147,6 @@ def _ratio_test(w: Array, ascent: Array, face: faces.Orthant) -> tuple:
 def _clipped(w: Array, step: Array, edge: Array, room: Array, length: Array) -> tuple[Array, Array]:
     new = xp.where(length[:, None] >= room, edge, w + length[:, None] * step)
     return new, new - w
-
-
-@light
-def _change(move: Array, reduced: Array, image: Array) -> Array:
-    return (move * (reduced + image / 2)).sum(axis=1)
 
 
 @light

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxvr import staging
+from jaxvr.newton import vectors
 from jaxvr.newton.objective import Hessian, Point
 from jaxvr.newton.regularisers import Face, Proximal
 from jaxvr.products import dot
@@ -35,6 +36,7 @@ def minimise(
     point: Point,
     hessian: Hessian,
     newton_step: Callable[[Face], tuple[Array, Array]],
+    most_products: Array,
 ) -> tuple[Array, Array]:
     """The best point that was met, and the products taken."""
     w, grad, covered = point.w, point.grad, regulariser.covered(point.w)
@@ -44,15 +46,17 @@ def minimise(
         tie = stiffness * xp.asarray(_FACTORS, w.dtype)[old.number % len(_FACTORS)]
         step, products = newton_step(_tied(grad, old, covered, tie))
         z, subgradient = regulariser.split(*_relaxed(old, step, tie))
-        image = hessian.product(move := _difference(z, w))
-        change = _change(move, grad, image) + regulariser.rise(w, z)
+        image = hessian.product(move := vectors.add(z, w, -1))
+        change = vectors.model_change(move, grad, image).sum() + regulariser.rise(w, z)
         best = select(change < old.least_change, (z, change), (old.best, old.least_change))
         products += old.products + 1
         return _Round(z, image, subgradient, stiffness, *best, products, old.number + 1)
 
     zero, slope = xp.zeros((), w.dtype), regulariser.tangent(w, grad)[0]
-    first = _Round(w, _difference(w, w), slope, zero + 1, w, zero, zero, xp.int32(0))
-    last = staging.while_loop(lambda now: now.number < _ROUNDS, iterate, first)
+    first = _Round(w, vectors.add(w, w, -1), slope, zero + 1, w, zero, zero, xp.int32(0))
+    last = staging.while_loop(
+        lambda now: (now.number < _ROUNDS) & (now.products < most_products), iterate, first
+    )
     return last.best, last.products
 
 
@@ -71,13 +75,3 @@ def _tied(grad: Array, at: _Round, covered: Array, tie: Array) -> Face:
 @light
 def _relaxed(at: _Round, step: Array, tie: Array) -> tuple[Array, Array]:
     return at.z + step + at.subgradient / tie, 1 / tie
-
-
-@light
-def _difference(x: Array, y: Array) -> Array:
-    return x - y
-
-
-@light
-def _change(move: Array, grad: Array, image: Array) -> Array:
-    return dot(move, grad + image / 2)

@@ -16,6 +16,7 @@ from jaxvr.newton.conjugate_gradients import Iterate, Quadratic, Solution
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.newton.regularisers import Face, Smooth
+from jaxvr.newton.vectors import masked, squared_norm
 from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
@@ -80,7 +81,7 @@ def certify_by_sample(
 
 def rounding_gap(objective: Objective, point: Point, diagonal: Array) -> Array:
     """What rounding the predictions and the intercept may add to the gap, unseen by a gradient."""
-    squares = _weighted_squares(point.w, objective.uncentred(diagonal, point))
+    squares = squared_norm(point.w, objective.uncentred(diagonal, point))
     error = objective.coordinates.intercept_error(point.w)
     return objective.eps**2 / 24 * squares + point.curvature * error**2 / 2
 
@@ -99,11 +100,12 @@ def _bound(
     inflation: Array | None,
 ) -> tuple[Gap, Any, Array]:
     """The gap; the memory of a point without the examples that escape; and if any does."""
-    face = objective.regulariser.face(point.w, point.grad)
     diagonal = objective.current_diagonal(hessian, staging.fetch(preconditioner.diagonal))
+    face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
     step, _, decrease, flattest, _ = solution.kept
+    step = step if face.plane is None else face.plane.expand(step)
 
     # Where the curvature is negative f is not convex, and only a stationary point can be claimed.
     concave = _is_concave(objective, solution)
@@ -115,8 +117,7 @@ def _bound(
         (2 * decrease, hessian.rows, promising & False, 0 * decrease),
     )
     upper = (
-        xp.maximum(cost + _weighted_squares(step, objective.regulariser.l2), 2 * decrease)
-        + remainder
+        xp.maximum(cost + squared_norm(step, objective.regulariser.l2), 2 * decrease) + remainder
     )
     # The gradient's own rounding error counts for most along the flattest direction.
     upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
@@ -156,7 +157,7 @@ def _newton_step(
             return ~enough & hopeful(new.kept) & (new.products < most)
 
         def precondition(r: Array) -> Array:
-            return model.masked(free, quadratic.precondition(model.masked(free, r)))
+            return masked(free, quadratic.precondition(masked(free, r)))
 
         new = conjugate_gradients.minimise(
             quadratic._replace(precondition=precondition),
@@ -205,11 +206,6 @@ def _error(regulariser: Smooth, w: Array, r: Array, free: Array, *bounds: Array)
 def _remainder(regulariser: Smooth, w: Array, face: Face, at: Iterate, *bounds: Array) -> Array:
     r, excess = regulariser.subgradient(w, face, at.step, at.gradient)
     return regulariser.gap_bound(w, r, *bounds) + xp.abs(dot(r, at.step)) + excess
-
-
-@light
-def _weighted_squares(v: Array, weights: Array) -> Array:
-    return dot(v, weights * v)
 
 
 @light

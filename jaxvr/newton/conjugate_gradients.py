@@ -1,15 +1,17 @@
 """Preconditioned conjugate gradients, for a Hessian that may be singular."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxvr import staging
-from jaxvr.products import dot
+from jaxvr.products import dot, einsum
 from jaxvr.staging import light, select, xp
 
-_MOST_DEFLATIONS = 8
+_PATIENCE, _MOST_DEFLATIONS = 4, 16
+_MOST_REMEMBERED = 2**15  # Earlier directions may hold so many entries in all.
 
 
 class Quadratic(NamedTuple):
@@ -42,10 +44,22 @@ class Solution(NamedTuple):
     energy: Array  # This is rᵀP⁻¹r, for the residual before the last product.
 
 
+class _Directions(NamedTuple):
+    """The first few directions and the latest, scaled so that dᵀHd = 1, and their images Hd.
+
+    Rounding makes a short recurrence find the same directions again and again, which on a small
+    and ill-conditioned problem takes many times as many products as it has coordinates.
+    """
+
+    vectors: Array
+    images: Array
+    held: Array
+
+
 class _Carry(NamedTuple):
     solution: Solution
     last: Iterate
-    direction: Array
+    directions: "_Directions"
     deflations: Array
 
 
@@ -66,28 +80,35 @@ def minimise(
         return iterate._replace(error=error(iterate.gradient))
 
     def iterate(carry: _Carry) -> _Carry:
-        (kept, products, _, energy), last, direction, deflations = carry
+        (kept, products, _, _), last, known, deflations = carry
         smoothed = model.precondition(last.gradient)
-        direction, energy = _conjugate(last.gradient, smoothed, direction, energy)
+        # A factor with a tiny ridge magnifies the null space until nothing else shows.
+        plainly = functools.partial(_by_diagonal, last.gradient, smoothed, model.diagonal)
+        smoothed = staging.cond(deflations >= _PATIENCE, plainly, smoothed)
+        direction, energy, count = _conjugate(last.gradient, smoothed, known)
         image = model.product(direction)
-        last, slope, curvature = _advance(last, direction, image, energy, model.diagonal)
+        last, slope, curvature = _advance(last, direction, image, model.diagonal)
+        known = _remember(known._replace(held=count), direction, image)
         last, curved = measured(last), curvature > model.least_curvature
         kept = select(
             curved & ((slope > model.least_slope) | (last.error < kept.error)), last, kept
         )
 
-        is_null = (xp.abs(curvature) <= model.least_curvature) & (slope <= model.least_slope)
-        is_null &= deflations < _MOST_DEFLATIONS
+        # A product errs by enough to make the curvature of a null direction a little negative.
+        is_null = ~curved & (curvature > -(model.least_curvature**0.5))
+        is_null &= (slope <= model.least_slope) & (deflations < _MOST_DEFLATIONS)
         kept = staging.cond(
             is_null, lambda: measured(_deflate(kept, direction, model.diagonal)), kept
         )
-        last, energy = select(is_null, (kept, zero + xp.inf), (last, energy))
+        last, count = select(is_null, (kept, 0 * known.held), (last, known.held))
         blocked_by = select(curved | is_null, zero + xp.nan, xp.fmin(curvature, zero))
         solution = Solution(kept, products + 1, blocked_by, energy)
-        return _Carry(solution, last, direction, deflations + is_null)
+        return _Carry(solution, last, known._replace(held=count), deflations + is_null)
 
     start, zero = measured(start), xp.zeros_like(start.decrease)
-    first = _Carry(Solution(start, zero, zero + xp.nan, zero + xp.inf), start, start.step, zero)
+    shape = max(1, min(start.step.size, _MOST_REMEMBERED // start.step.size)), *start.step.shape
+    none = _Directions(*(staging.zeros(shape, zero.dtype) for _ in range(2)), xp.int32(0))
+    first = _Carry(Solution(start, zero, zero + xp.nan, zero + xp.inf), start, none, zero)
     return staging.while_loop(
         lambda carry: xp.isnan(carry.solution.blocked_by) & go_on(carry.solution), iterate, first
     ).solution
@@ -113,15 +134,37 @@ def squared_norm(gradient: Array, diagonal: Array) -> Array:
 
 
 @light
-def _conjugate(gradient: Array, smoothed: Array, direction: Array, old: Array) -> tuple:
-    energy = xp.abs(dot(gradient, smoothed))  # Rounding can flip its sign.
-    return energy / old * direction - smoothed, energy
+def _by_diagonal(gradient: Array, smoothed: Array, diagonal: Array) -> Array:
+    """Jacobi's step, in the coordinates that the preconditioner moves."""
+    return xp.where(smoothed != 0, gradient / diagonal, 0)
 
 
 @light
-def _advance(now: Iterate, direction: Array, image: Array, energy: Array, diagonal: Array) -> tuple:
+def _conjugate(gradient: Array, smoothed: Array, known: _Directions) -> tuple:
+    """The next direction, rᵀP⁻¹r, and how many directions it is conjugate to."""
+    energy = xp.abs(dot(gradient, smoothed))  # Rounding can flip its sign.
+    direction, valid = -smoothed, xp.arange(len(known.vectors)) < known.held
+    for _ in range(1 + (len(valid) > 1)):  # As in Gram and Schmidt's method, twice is enough.
+        shares = xp.where(valid, einsum("ikd,kd->i", known.images, direction), 0)
+        direction = direction - einsum("i,ikd->kd", shares, known.vectors)
+    # Without rounding the slope would be the energy. Once it is far off, start again.
+    sound = xp.abs(dot(gradient, direction) + energy) < 0.5 * energy
+    return select(sound, direction, -smoothed), energy, known.held * sound
+
+
+@light
+def _remember(known: _Directions, direction: Array, image: Array) -> _Directions:
+    curvature, slot = dot(direction, image), xp.minimum(known.held, len(known.vectors) - 1)
+    scale = xp.where(curvature > 0, curvature**-0.5, 0)
+    vectors = staging.write(known.vectors, slot, scale * direction)
+    return _Directions(vectors, staging.write(known.images, slot, scale * image), known.held + 1)
+
+
+@light
+def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> tuple:
     """The next iterate, and the slope and curvature along the way to it."""
     curvature, size = dot(direction, image), dot(direction, diagonal * direction)
+    energy = -dot(now.gradient, direction)
     length = energy / curvature
     new = Iterate(
         now.step + length * direction,
@@ -130,7 +173,7 @@ def _advance(now: Iterate, direction: Array, image: Array, energy: Array, diagon
         xp.fmin(now.flattest, curvature / size),
         now.error,
     )
-    return new, energy / xp.sqrt(size), curvature / size
+    return new, xp.abs(energy) / xp.sqrt(size), curvature / size
 
 
 @light

@@ -8,17 +8,28 @@ import jax
 from jax import Array
 
 from jaxvr import staging
-from jaxvr.newton import active_set, admm, conjugate_gradients, faces, fista, model, working_set
+from jaxvr.newton import (
+    active_set,
+    admm,
+    conjugate_gradients,
+    constrained_steps,
+    faces,
+    fista,
+    model,
+    vectors,
+    working_set,
+)
 from jaxvr.newton.active_set import Subproblem
 from jaxvr.newton.line_search import Line, ray, segment
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.regularisers import Face
+from jaxvr.newton.regularisers import Face, Plane
 from jaxvr.newton.secants import Secants
 from jaxvr.penalties import Pieces
 from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
+_FISTA_WORK = 5e8  # FISTA on a factored P reads at most so many of its entries.
 _EXACT_ROUNDS = 20  # An active-set method on the exact Hessian takes at most so many.
 
 
@@ -40,6 +51,7 @@ class Epoch(NamedTuple):
     secants: Secants
     # From P, the free coordinates, the full gradient and a first move: the last move, and records.
     inner_steps: Callable[[Any, Array | None, Array, Array | None], tuple[Array, Any]]
+    rounds: Array  # An active-set method takes so many costly ones, and the next epoch goes on.
     automatic: bool  # The user has not set the steps' size.
 
     @property
@@ -66,7 +78,7 @@ class Epoch(NamedTuple):
             self.objective, self.point, self.hessian, self.preconditioner, face, self.diagonal
         )
         confined = model.confined(on_face, face.free)
-        gradient = model.masked(face.free, face.gradient)
+        gradient = vectors.masked(face.free, face.gradient)
         solution, _ = conjugate_gradients.solve(confined, gradient, *effort)
         return solution.kept.step, solution.products
 
@@ -86,7 +98,7 @@ def smooth(epoch: Epoch) -> Proposal:
 
     def fallback() -> Line:
         ascent = epoch.preconditioner.precondition(epoch.hessian, epoch.point.grad, None)
-        return epoch.along(_negated(ascent))
+        return epoch.along(vectors.negated(ascent))
 
     return Proposal(epoch.along(epoch.secants.correct_step(step, alpha)), fallback, records)
 
@@ -101,19 +113,8 @@ def piecewise(epoch: Epoch) -> Proposal:
 
 
 def exact_piecewise(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
-    """The active-set method, on the exact Hessian."""
-    shape, budget = epoch.point.w.shape, 4 * effort.products
-
-    def solve(free: Array, right: Array) -> tuple[Array, Array]:
-        face = Face(_shaped(right, shape), _shaped(free, shape))
-        step, products = epoch.newton_step(face, effort)
-        return _shaped(_negated(step), right.shape), products / budget + 1 / _EXACT_ROUNDS
-
-    def times(v: Array) -> Array:
-        return _shaped(epoch.hessian.product(_shaped(v, shape)), v.shape)
-
-    w, spent = active_set.minimise(_in_rows(epoch.subproblem, 1), times, solve)
-    return epoch.towards(_shaped(w, shape)), spent * budget
+    end, products = _by_active_set(epoch, effort, epoch.subproblem, None)
+    return epoch.towards(end), products
 
 
 def by_prox(epoch: Epoch) -> Proposal:
@@ -122,7 +123,7 @@ def by_prox(epoch: Epoch) -> Proposal:
     matrix, limit = epoch.hessian, 200
     if whole:
         matrix = epoch.preconditioner
-        limit = int(min(20_000, max(limit, active_set.WORK / 24 / point.w.size**2)))
+        limit = int(min(20_000, max(limit, _FISTA_WORK / point.w.size**2)))
     end, products = fista.minimise(
         matrix, epoch.regulariser, point.w, point.grad, epoch.diagonal, limit
     )
@@ -133,38 +134,76 @@ def by_prox(epoch: Epoch) -> Proposal:
 def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     """Newton's step in the groups that are not 0, where their norms are smooth."""
     w, grad, regulariser = epoch.point.w, epoch.point.grad, epoch.regulariser
-    step, products = epoch.newton_step(regulariser.face(w, grad), effort)
-
-    def change(line: Line) -> Array:
-        return line.slope + _half_form(line.direction, epoch.hessian.product(line.direction))
+    step, products = epoch.newton_step(regulariser.face(w, grad, epoch.diagonal), effort)
 
     # Stopping groups at 0 finds them quickly, but may undo moves that cancel each other.
     stopped = epoch.towards(regulariser.on_face(w, step))
-    straight = epoch.towards(regulariser.along(w, grad, step, epoch.hessian.product(step)))
-    return select(change(stopped) < change(straight), stopped, straight), products + 3
+    end, curvature = regulariser.along(w, grad, step, epoch.hessian.product(step))
+    straight, image = epoch.towards(end), epoch.hessian.product(stopped.direction)
+    stops = stopped.slope + vectors.dot(stopped.direction, image) / 2
+    return select(stops < straight.slope + curvature / 2, stopped, straight), products + 2
 
 
 def exact_prox(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     step = functools.partial(epoch.newton_step, effort=effort)
-    end, products = admm.minimise(epoch.regulariser, epoch.point, epoch.hessian, step)
+    most = 4 * xp.minimum(effort.products, 150)
+    end, products = admm.minimise(epoch.regulariser, epoch.point, epoch.hessian, step, most)
     return epoch.towards(end), products
 
 
-PROPOSALS = {"smooth": smooth, "piecewise": piecewise, "groups": by_prox, "prox": by_prox}
+def exact_ball(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    step = functools.partial(epoch.newton_step, effort=effort)
+    end, products = constrained_steps.in_ball(epoch.regulariser, epoch.point, epoch.diagonal, step)
+    return epoch.towards(end), products
+
+
+def exact_simplex(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
+    minimise, simplex = functools.partial(_by_active_set, epoch, effort), epoch.regulariser
+    end, products = constrained_steps.on_simplex(simplex, epoch.point, epoch.diagonal, minimise)
+    return epoch.towards(end), products
+
+
+def propose(epoch: Epoch) -> Proposal:
+    return {"smooth": smooth, "piecewise": piecewise}.get(epoch.plan.step, by_prox)(epoch)
+
+
 EXACT = {
     "smooth": exact_smooth,
     "piecewise": exact_piecewise,
     "groups": exact_groups,
+    "ball": exact_ball,
+    "simplex": exact_simplex,
     "prox": exact_prox,
 }
+
+
+def _by_active_set(
+    epoch: Epoch, effort: Effort, problem: Subproblem, plane: Plane | None
+) -> tuple[Array, Array]:
+    """The active-set method on the exact Hessian: its point, and the products taken."""
+    shape, budget = epoch.point.w.shape, 4 * effort.products
+
+    def solve(free: Array, right: Array) -> tuple[Array, Array]:
+        face = Face(_shaped(right, shape), _shaped(free, shape), plane=plane)
+        step, products = epoch.newton_step(face, effort)
+        return _shaped(vectors.negated(step), right.shape), products / budget + 1 / _EXACT_ROUNDS
+
+    def times(v: Array) -> Array:
+        if plane is None:
+            return _shaped(epoch.hessian.product(_shaped(v, shape)), v.shape)
+        image = epoch.hessian.product(plane.expand(_shaped(v, shape)))
+        return _shaped(plane.reduce(image), v.shape)
+
+    w, spent = active_set.minimise(_in_rows(problem, 1), times, solve)
+    return _shaped(w, shape), spent * budget
 
 
 def _on_proximal_face(epoch: Epoch) -> Proposal:
     """With a factored P: smooth steps on the face of P's proximal Newton point."""
     plan, w, P = epoch.plan, epoch.point.w, epoch.preconditioner
     in_blocks = _in_rows(epoch.subproblem, len(P.matrix))
-    safe = _shaped(active_set.minimise_dense(in_blocks, P.matrix, P.product), w.shape)
-    if plan.preconditioner == "cholesky" and plan.is_whole and epoch.automatic and not plan.batches:
+    safe = _shaped(active_set.minimise_dense(in_blocks, P.matrix, epoch.rounds), w.shape)
+    if plan.is_newton and epoch.automatic and not plan.batches:
         line = epoch.towards(safe)
         return Proposal(line, lambda: line)
 
@@ -194,7 +233,8 @@ def _on_opened_face(epoch: Epoch) -> Proposal:
     w, subproblem = epoch.point.w, epoch.subproblem
     end, few = w, xp.zeros((), bool)
     if epoch.automatic and epoch.plan.working_sets:
-        end, few = working_set.minimise(subproblem, epoch.hessian, epoch.plan.working_sets)
+        sizes = epoch.plan.working_sets
+        end, few = working_set.minimise(subproblem, epoch.hessian, sizes, 3 * epoch.rounds)
 
     def quasi_newton() -> tuple[Array, Any]:
         face, grad = _opened_face(subproblem)
@@ -219,16 +259,6 @@ def _corrected(
     grad, alpha = secants.correct_gradient(grad)
     step, records = epoch.inner_steps(P, face.free, grad, first)
     return secants.correct_step(step, alpha), records
-
-
-@light
-def _half_form(v: Array, image: Array) -> Array:
-    return dot(v, image) / 2
-
-
-@light
-def _negated(v: Array) -> Array:
-    return -v
 
 
 @functools.partial(light, static_argnums=1)

@@ -14,10 +14,10 @@ from jaxvr.newton.coordinates import PytreeCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Hessian, Move, Objective, Point
 from jaxvr.newton.plan import Shape
+from jaxvr.newton.vectors import dot
 from jaxvr.problems.finite_sum import FiniteSum
 from jaxvr.problems.losses import ESCAPING
 from jaxvr.problems.regulariser import Regulariser
-from jaxvr.products import dot
 from jaxvr.sampling import Batch, take
 from jaxvr.staging import OnDevice, light, stage, xp
 from jaxvr.tree import PyTree, pytree
@@ -164,16 +164,16 @@ class GeneralObjective(Objective):
         point = Point(w, loss, grad, magnitude, 2 * magnitude, 0 * loss, rows or self.everything)
         return point.penalised(self.regulariser)
 
-    def search(self, point: Point, line: Line, limit: float | None) -> Move:
+    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         def along(t: Array) -> tuple[Array, Array, Point]:
             trial = self.evaluate(line.at(t))
-            return trial.value - point.value, _slope(trial.grad, line.direction) + line.chord, trial
+            return trial.value - point.value, dot(trial.grad, line.direction) + line.chord, trial
 
         accuracy = 0.3 if limit is None else 0.6
         t, best, found, trials = line_search.search(
             along, line.slope, point.margin, accuracy, limit, at_zero=point
         )
-        return Move(found, best, -t * line.slope / 2, trials)
+        return Move(found, best, -t * line.slope / 2, trials, roughly)
 
     def hessian(self, point: Point) -> GeneralHessian:
         return GeneralHessian(self.terms, point.w, point.rows, self.regulariser.l2)
@@ -225,11 +225,6 @@ def _dual_point(hessian: GeneralHessian, step: Array, inflation: Array | None) -
     escapes = (slope < 0) & (curvature > -ESCAPING * slope) & (jnp.abs(far) <= 1e-3 * loss)
     cost, counted = dot(shares, jnp.abs(curvature)), Counted(jnp.where(escapes, 0, factors))
     return cost, counted, (escapes & (shares > 0)).any(), jnp.ones_like(cost) + 1
-
-
-@light
-def _slope(grad: Array, direction: Array) -> Array:
-    return dot(grad, direction)
 
 
 @light

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxvr import staging
 from jaxvr.newton.regularisers import Smooth
+from jaxvr.newton.vectors import add
 from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
@@ -22,24 +23,33 @@ class Line(NamedTuple):
     chord: Any  # This part of the slope comes from what is not smooth.
     l2_curvature: Array
 
-    @light
     def at(self, t: Array) -> Array:
-        between = xp.where(t > 0, self.start + t * self.direction, self.start)
-        return xp.where(t == 1, self.end, between)
+        known = select(t == 1, self.end, self.start)
+        return staging.cond((t > 0) & (t != 1), lambda: add(self.start, self.direction, t), known)
 
 
-@light
 def ray(regulariser: Smooth, w: Array, grad: Array, direction: Array) -> Line:
     """The line from w, for a smooth problem."""
-    slope, curvature = dot(grad, direction), dot(direction, regulariser.l2 * direction)
-    return Line(w, direction, w + direction, slope, xp.zeros_like(slope), curvature)
+    return Line(w, direction, *_ray(regulariser.l2, w, grad, direction))
+
+
+def segment(regulariser: Smooth, w: Array, grad: Array, end: Array) -> Line:
+    """The line from w to `end`. Along it, what is not smooth is at most its chord."""
+    direction, *slopes = _segment(regulariser, w, grad, end)
+    return Line(w, direction, end, *slopes)
 
 
 @light
-def segment(regulariser: Smooth, w: Array, grad: Array, end: Array) -> Line:
-    """The line from w to `end`. Along it, what is not smooth is at most its chord."""
-    line, chord = ray(regulariser, w, grad, end - w), regulariser.rise(w, end)
-    return line._replace(end=end, slope=line.slope + chord, chord=line.chord + chord)
+def _ray(l2: Array, w: Array, grad: Array, direction: Array) -> tuple:
+    slope = dot(grad, direction)
+    return w + direction, slope, xp.zeros_like(slope), dot(direction, l2 * direction)
+
+
+@light
+def _segment(regulariser: Smooth, w: Array, grad: Array, end: Array) -> tuple:
+    direction, chord = end - w, regulariser.rise(w, end)
+    slope, curvature = dot(grad, direction), dot(direction, regulariser.l2 * direction)
+    return direction, slope + chord, xp.zeros_like(slope) + chord, curvature
 
 
 class Found(NamedTuple):

@@ -9,12 +9,15 @@ from jax import Array, lax
 
 from jaxvr import staging, tree
 from jaxvr.newton.objective import Hessian
+from jaxvr.newton.vectors import add, of_means, with_l2
 from jaxvr.problems.linear import LinearModel
-from jaxvr.products import gram
+from jaxvr.products import column_products, row_products
 from jaxvr.sampling import Batch, take
 from jaxvr.staging import OnDevice, light, stage, xp
 from jaxvr.tree import pytree, static
 
+_IN_CACHE = 2**20  # A sample with more entries is gathered and multiplied out in parts,
+_GRAM_ROWS = 2048  # of at least so many rows.
 _KERNEL_BLOCK = 2048  # So many columns are scaled at a time, so that X is not copied.
 
 
@@ -101,7 +104,7 @@ class LinearHessian(Hessian):
     def product(self, v: Array) -> Array:
         model = self.design.model
         change = _curved(model.row_loss, self.rows.z, model.y, self.design.forward(v))
-        return _plus_l2(self.design.backward(change), self.l2, v)
+        return add(self.design.backward(change), v, self.l2)
 
     def secant(self, moved: Array, batch: Batch) -> Array:
         design = self.design.subset(batch)
@@ -125,13 +128,23 @@ class LinearHessian(Hessian):
 
     def own_diagonal(self) -> Array:
         """The diagonal of the whole Hessian, averaged over the outputs."""
-        return _with_l2(self.diagonal(None, None)[0], self.l2)
+        return with_l2(self.diagonal(None, None)[0], self.l2)
 
     def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
         if batch is None:
             return _sum_of_squares(self.design.to_dense(), curvatures, dtype)
-        curvatures = take(curvatures, batch.rows) * batch.shares(len(curvatures))
-        return _sum_of_squares(self.design.subset(batch).to_dense(), curvatures, dtype)
+        size, dim = len(batch.rows), self.l2.shape[1]
+        weights = take(curvatures, batch.rows) * batch.shares(len(curvatures))
+
+        def of_rows(rows: Array, weights: Array) -> Array:
+            return _sum_of_squares(self.design.subset(Batch(rows)).to_dense(), weights, dtype)
+
+        if size * dim <= _IN_CACHE or size <= 2 * _GRAM_ROWS:
+            return of_rows(batch.rows, weights)
+        count = size // max(_GRAM_ROWS, _IN_CACHE // (8 * dim))
+        parts = [jnp.pad(a, (0, -size % count)).reshape(count, -1) for a in (batch.rows, weights)]
+        zeros = jnp.zeros((dim, dim), weights.dtype)
+        return lax.scan(lambda total, part: (total + of_rows(*part), None), zeros, parts)[0]
 
     def times(self, curvatures: Array, vectors: Array) -> Array:
         return self.design.rmatvec(curvatures[:, None] * self.design.matvec(vectors))
@@ -140,10 +153,8 @@ class LinearHessian(Hessian):
         return (self.design.matvec(vectors) ** 2).mean(axis=1)
 
     def filled(self, diagonal: Array, complete: bool) -> tuple[Array, Array]:
-        design, (centre, padding) = (
-            self.design,
-            staging.fetch((self.design.centre, self.design.padding)),
-        )
+        design = self.design
+        centre, padding = staging.fetch((design.centre, design.padding))
         diagonal, missing, is_needed = _missing(diagonal, centre, padding, self.l2, complete)
 
         def typical() -> Array:
@@ -175,7 +186,7 @@ class LinearHessian(Hessian):
         rows = model.drop_unweighted(rows)
         if not model.outputs:
             return _sum_of_squares(rows, self.curvatures()[0], X.dtype)
-        within = gram(rows.T * jnp.sqrt(self.curvatures())[output])
+        within = column_products(rows * jnp.sqrt(self.curvatures()).T[:, output])
         coupled = rows * model.row_loss.coupling(self.rows.z, model.y)[:, output]
         across = _sum_of_squares(coupled, model.row_weights(X.dtype) / model.n, X.dtype)
         return jnp.where(output[:, None] == output[None], within, -across)
@@ -195,7 +206,7 @@ class LinearHessian(Hessian):
             )
             factor = jnp.where(first + jnp.arange(width) >= k * width, factor, 0)
             block = model.drop_unweighted((block - mean[None]) * jnp.sqrt(factor)[None])
-            return total + gram(block)
+            return total + row_products(block)
 
         return lax.fori_loop(0, -(-d // width), add_block, jnp.full((n, n), of_intercept, X.dtype))
 
@@ -206,17 +217,11 @@ def _curved(loss: Any, z: Array, y: Array, dz: Array) -> Array:
 
 
 @light
-def _plus_l2(product: Array, l2: Array, v: Array) -> Array:
-    return product + l2 * v
-
-
-@light
 def _missing(diagonal: Array, centre: Any, padding: Any, l2: Array, complete: bool) -> tuple:
     """The diagonal, at least what rounding leaves; where neither it nor l2 curves; if anywhere."""
     limits = np.finfo(diagonal.dtype)
-    diagonal, of_mean = diagonal if padding is None else diagonal + padding[None], 0
-    if centre is not None:  # All that is left of a constant column is the error in its mean.
-        of_mean = diagonal[:, :1] * xp.concatenate([xp.zeros(1, centre.dtype), centre**2])[None]
+    diagonal = diagonal if padding is None else diagonal + padding[None]
+    of_mean = of_means(diagonal[:, :1], centre)  # A constant column keeps the error in its mean.
     missing = diagonal < xp.maximum(float(limits.eps) ** 1.5 * of_mean, float(limits.tiny) ** 0.8)
     is_covered = (l2 > 0).all(axis=0, keepdims=True) & complete
     diagonal = xp.where(missing, 100 * limits.eps * of_mean + 0 * diagonal, diagonal)
@@ -236,15 +241,10 @@ def _fill(diagonal: Array, missing: Array, typical: Array, evenly: Array) -> Arr
     return xp.where(missing, xp.where(typical > 0, typical, evenly[0].sum()), diagonal)
 
 
-@light
-def _with_l2(diagonal: Array, l2: Array) -> Array:
-    return diagonal + xp.mean(l2, axis=0, keepdims=True)
-
-
 def _sum_of_squares(rows: Array, weights: Array, dtype: Any) -> Array:
     """Σᵢ weightᵢ·xᵢxᵢᵀ, multiplied out in `dtype`."""
     if dtype == rows.dtype:
-        return gram((jnp.sqrt(weights)[:, None] * rows).T)
+        return column_products(jnp.sqrt(weights)[:, None] * rows)
     total = jnp.maximum(weights.sum(), jnp.finfo(weights.dtype).tiny)  # float32 has little range.
     rows = (jnp.sqrt(weights / total)[:, None] * rows).astype(dtype)
-    return gram(rows.T).astype(weights.dtype) * total
+    return column_products(rows).astype(weights.dtype) * total

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxvr import devices, hardware, staging, tree
 from jaxvr.matrices import Dense
-from jaxvr.newton import blurring, line_search, padding, regularisers
+from jaxvr.newton import blurring, line_search, padding, regularisers, vectors
 from jaxvr.newton.coordinates import LinearCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
@@ -101,13 +101,19 @@ class LinearObjective(Objective):
         rows = self._predict(w) if rows is None else rows
         return self._between(w, rows, rows, xp.ones_like(rows.error))
 
-    def search(self, point: Point, line: Line, limit: float | None) -> Move:
+    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         # Predicting afresh, rather than adding X·direction to z, stops rounding from piling up.
-        near, far = point.rows, self._predict(line.end)
-        by_slope = self.design.model.row_loss.convex and limit is None
+        near, far, loss = point.rows, self._predict(line.end), self.design.model.row_loss
+        by_slope, strided = loss.convex, loss.convex and _stride(far.z) > 4
 
         def along(t: Array) -> tuple[Array | None, Array, None]:
-            means = _along(self._targets, near, far.z, t, with_loss=not by_slope)
+            of_rows = functools.partial(_along, self._targets, near, far.z, t)
+            means = xp.zeros(1, t.dtype)
+            if strided:
+                means = staging.cond(roughly, lambda: of_rows(_stride(far.z), False), means)
+                means = staging.cond(~roughly, lambda: of_rows(1, False), means)
+            else:
+                means = of_rows(1, not by_slope)
             rise = None if by_slope else means[1] + self.regulariser.total(line.at(t)) - point.value
             return rise, line.slope + means[0] + t * line.l2_curvature, None
 
@@ -125,9 +131,14 @@ class LinearObjective(Objective):
             return new, staging.select(length > t, t, length / 4), again
 
         # Near the minimum a secant finds it without another trial, unless f turns up sharply.
-        guess = staging.select(by_slope & (xp.abs(best - t) < 0.15 * t), best, t)
+        guess = staging.select(xp.abs(best - t) < 0.15 * t * (by_slope and not limit), best, t)
         new = staging.while_loop(lambda carry: carry[2], go, (point, guess, xp.ones((), bool)))[0]
-        return Move(new, best, -t * line.slope / 2, 1)
+        if strided:  # Some of the rows will do until the gradient shows that they have misled.
+            left = vectors.dot(new.grad, line.direction) + line.chord
+            roughly &= (xp.abs(left) <= -(0.7 if limit else 0.2) * line.slope) | (
+                t == (limit or -1)
+            )
+        return Move(new, best, -t * line.slope / 2, 1, roughly)
 
     def hessian(self, point: Point) -> LinearHessian:
         shared = self.centres_outputs and len(self.regulariser.l2) == 1
@@ -208,6 +219,11 @@ class Targets(WeightedRows, OnDevice):
     def n(self) -> int:
         return len(self.y)
 
+    def every(self, stride: int, *rows: Array) -> tuple:
+        """Every so many of the targets, and the same of these arrays."""
+        y, weights, *rows = jax.tree.map(lambda a: a[::stride], (self.y, self.weights, *rows))  # type: ignore[assignment]
+        return Targets(self.loss, y, weights), *rows
+
     def means(self, *terms: Array) -> Array:
         """The weighted mean of each term. One sum over a stack is one kernel, and not dozens."""
         if self.n > _MOST_STACKED:
@@ -237,9 +253,13 @@ def _with_offset(z: Array, offset: Array) -> Array:
     return z + offset
 
 
-@functools.partial(stage, static_argnames="with_loss")
-def _along(targets: Targets, near: Predictions, far: Array, t: Array, with_loss: bool) -> Array:
+@functools.partial(stage, static_argnums=(4, 5))
+def _along(
+    targets: Targets, near: Predictions, far: Array, t: Array, stride: int, with_loss: bool
+) -> Array:
     """The change in the loss's slope at t, and the loss there if it is wanted."""
+    targets, z, derivative, far = targets.every(stride, near.z, near.derivative, far)
+    near = Predictions(z, derivative, None)
     z, (loss, y) = _interpolate(near.z, far, t), (targets.loss, targets.y)
     change = (loss.derivative(z, y) - near.derivative) * (far - near.z)
     if not with_loss:
@@ -254,10 +274,8 @@ def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
     values, derivative = hardware.in_even_shares(
         lambda z, y: (loss.value(z, y), loss.derivative(z, y)), z, targets.y
     )
-    stride = -(-targets.n // _MOST_STACKED)
-    some, *parts = jax.tree.map(
-        lambda a: a[::stride], (tree.replace(targets, loss=None), z, derivative, values)
-    )
+    stride = _stride(z)
+    some, *parts = targets.every(stride, z, derivative, values)
     curvature = jnp.abs(loss.curvature(parts[0], some.y))
     terms = (
         jnp.abs(parts[2]) + _by_row(jnp.abs(parts[1] * parts[0])),
@@ -268,6 +286,11 @@ def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
         return targets.mean(values), some.means(*terms), Predictions(z, derivative, None)
     means = some.means(*terms, values)
     return means[3], means, Predictions(z, derivative, None)
+
+
+def _stride(z: Array) -> int:
+    """It is odd, since an even one would more often alias with folds."""
+    return -(-min(z.size, 8 * len(z)) // _MOST_STACKED) | 1
 
 
 def _interpolate(near: Array, far: Array, t: Array) -> Array:
@@ -291,6 +314,8 @@ def _dual_point(targets: Targets, z: Array, dz: Array, inflation: Array | None) 
     inflated = dz if inflation is None else (inflation * dz.T).T
     costs = _by_row(inflated * targets.loss.hessian_product(z, targets.y, dz))
     saturated = targets.loss.saturate(z, targets.y, inflated)
+    # What has arrived at infinity lends no curvature, however much further the step would push it.
+    saturated = jnp.where(targets.loss.curvature(z, targets.y) == 0, z, saturated)
     return targets.means(costs, _by_row(jnp.abs(saturated - z))), Predictions(saturated, None, None)
 
 
@@ -317,6 +342,4 @@ def _like(old: Array, diagonal: Array) -> Array:
 
 @light
 def _uncentred(diagonal: Array, curvature: Array, centre: Array | None) -> Array:
-    if centre is None:
-        return diagonal
-    return diagonal + curvature * xp.concatenate([xp.zeros(1, centre.dtype), centre**2])[None]
+    return diagonal + vectors.of_means(curvature, centre)

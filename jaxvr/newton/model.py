@@ -5,7 +5,9 @@ from jax import Array
 from jaxvr.newton.conjugate_gradients import Quadratic
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
-from jaxvr.newton.regularisers import Face
+from jaxvr.newton.regularisers import Face, Plane
+from jaxvr.newton.vectors import add, masked
+from jaxvr.products import dot
 from jaxvr.staging import light, xp
 
 _GRADIENT_ERROR = 16  # A sum over the rows is taken to be exact to so many roundings of one term.
@@ -20,21 +22,23 @@ def on_face(
     diagonal: Array,
 ) -> Quadratic:
     """The model in the face's free coordinates. `diagonal` is the Hessian's."""
-    if face.free is not None:
-        preconditioner = preconditioner.restrict(face.free, face.curvature)
+    free = face.free if face.plane is None else face.free | face.plane.pivot
+    if free is not None:
+        preconditioner = preconditioner.restrict(free, face.curvature)
 
     def product(v: Array) -> Array:
-        of_penalty = objective.regulariser.product(point.w, face, v)
-        return hessian.product(v) if of_penalty is None else _add(hessian.product(v), of_penalty)
+        image, of_penalty = hessian.product(v), objective.regulariser.product(point.w, face, v)
+        return image if of_penalty is None else add(image, of_penalty)
 
-    return Quadratic(
+    quadratic = Quadratic(
         product,
-        lambda r: preconditioner.precondition(hessian, r, face.free),
+        lambda r: preconditioner.precondition(hessian, r, free),
         objective.uncentred(diagonal, point),
         # Columns that differ by a smaller share than eps^0.8 count as the same.
         least_curvature=objective.eps**1.6,
         least_slope=_GRADIENT_ERROR * objective.eps * xp.sqrt(point.dispersion),
     )
+    return quadratic if face.plane is None else _in_plane(quadratic, face.plane)
 
 
 def confined(quadratic: Quadratic, free: Array | None) -> Quadratic:
@@ -42,11 +46,16 @@ def confined(quadratic: Quadratic, free: Array | None) -> Quadratic:
     return quadratic._replace(product=lambda v: masked(free, quadratic.product(v)))
 
 
-@light
-def masked(free: Array | None, v: Array) -> Array:
-    return v if free is None else xp.where(free, v, 0)
+def _in_plane(whole: Quadratic, plane: Plane) -> Quadratic:
+    across = whole.precondition(plane.members)
+    return whole._replace(
+        product=lambda v: plane.reduce(whole.product(plane.expand(v))),
+        precondition=lambda r: _projected(plane, whole.precondition(r), across),
+    )
 
 
 @light
-def _add(x: Array, y: Array) -> Array:
-    return x + y
+def _projected(plane: Plane, step: Array, across: Array) -> Array:
+    """The nearest step in P's norm that keeps the sum, from `across` = P⁻¹·members."""
+    share = dot(plane.members, step) / dot(plane.members, across)
+    return xp.where(plane.pivot, 0, step - share * across)

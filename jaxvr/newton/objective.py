@@ -10,9 +10,10 @@ from jaxvr.newton.coordinates import Coordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.plan import Shape
 from jaxvr.newton.regularisers import Smooth
+from jaxvr.newton.vectors import add
 from jaxvr.problems.evaluation import Evaluation, Rounded
 from jaxvr.sampling import Batch
-from jaxvr.staging import OnDevice, light, xp
+from jaxvr.staging import OnDevice, xp
 from jaxvr.tree import PyTree, pytree, static
 
 
@@ -28,10 +29,9 @@ class Point(Rounded):
     curvature: Array  # This is the mean of ℓ″ for a linear model, and otherwise 0.
     rows: Any  # Only the objective reads this memory of the examples.
 
-    @light
     def penalised(self, regulariser: Smooth) -> "Point":
         """The point of f, from that of the loss alone."""
-        penalty, grad = regulariser.total(self.w), self.grad + regulariser.l2 * self.w
+        penalty, grad = regulariser.total(self.w), add(self.grad, self.w, regulariser.l2)
         value, magnitude = self.value + penalty, self.magnitude + xp.abs(penalty)
         return Point(self.w, value, grad, magnitude, self.dispersion, self.curvature, self.rows)
 
@@ -43,6 +43,7 @@ class Move(NamedTuple):
     length: Array  # The minimum lies here, where 1 is the step that was proposed.
     decrease: Array  # This is as the slope predicts it.
     passes: Any
+    roughly: Any  # The next search may judge by a sample of the rows.
 
 
 class Baseline(NamedTuple):
@@ -142,8 +143,8 @@ class Objective(abc.ABC):
         """One pass over the data. `rows` is the point's memory, if that is known."""
 
     @abc.abstractmethod
-    def search(self, point: Point, line: Line, limit: float | None) -> Move:
-        """Go to the minimum along the line, no further than `limit`."""
+    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
+        """Go to the minimum along the line, no further than `limit`; `roughly` allows a sample."""
 
     @abc.abstractmethod
     def hessian(self, point: Point) -> Hessian: ...

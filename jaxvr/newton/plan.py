@@ -9,6 +9,7 @@ PRECONDITIONERS = ("cholesky", "sampled", "woodbury", "nystrom", "diagonal")
 _ALWAYS_FACTOR = 1100  # Up to this size a matrix is factored even if it is larger than the data.
 _MOST_FACTORED = 4096  # Factoring a matrix costs the cube of its size.
 _MOST_BLOCK_ENTRIES = 2**24
+_MOST_SAMPLED = 2**22
 _SMALL_GRAM = 2**25  # So many multiplications take about a millisecond.
 _PRODUCTS_PER_READ = 32  # A matrix product does so many operations while one entry is read.
 _AMPLE_SAMPLE = 64  # With so many rows for each coordinate, an even sample is nearly exact.
@@ -37,12 +38,13 @@ class Plan:
     Attributes:
       rows: the number of examples.
       preconditioner: the kind of P: one of `PRECONDITIONERS`, or a class of your own.
-      step: "smooth", "piecewise", "groups" or "prox", from what the penalty declares.
+      step: "smooth", "piecewise", "groups", "ball", "simplex" or "prox", as the penalty declares.
       blocks: P has one "joint" block for all outputs, one for "each", or one that is "shared".
       sample: the rows from which a "sampled" P is built.
       by_leverage: whether they are drawn by leverage from the start, rather than evenly.
       rank: that of a "nystrom" sketch.
       cost: of building P, in passes over the data.
+      upkeep: the cost of building it again.
       deferred: whether P starts as the Hessian's diagonal, and is built only if that proves slow.
       batches: the number and size of an epoch's batches, or None for one step on all rows.
       working_sets: the sizes of working set on which a sparse solution is sought.
@@ -56,6 +58,7 @@ class Plan:
     by_leverage: bool
     rank: int | None
     cost: float
+    upkeep: float
     deferred: bool
     batches: tuple[int, int] | None
     working_sets: tuple[int, ...]
@@ -71,6 +74,16 @@ class Plan:
         """Whether P, once it is built, estimates the whole Hessian with nothing left out."""
         return self.preconditioner in ("cholesky", "sampled", "woodbury") and self.blocks == "joint"
 
+    @property
+    def by_prox(self) -> bool:
+        """Whether epochs take proximal Newton steps on all rows."""
+        return self.step not in ("smooth", "piecewise")
+
+    @property
+    def is_newton(self) -> bool:
+        """Whether P is the Hessian itself."""
+        return self.preconditioner == "cholesky" and self.is_whole
+
 
 def choose(
     shape: Shape,
@@ -83,7 +96,9 @@ def choose(
     """The plan. The last three arguments override it."""
     n, dim, outputs, entries, layout = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
-    sample = min(n, max(8 * dim, 2000, n // 128, min(n // 4, 96 * dim, 32 * entries // dim**2)))
+    affordable = min(n // 4, 96 * dim, 32 * entries // dim**2)
+    ample = min(n // 16, 8 * entries // dim**2, _MOST_SAMPLED // dim)
+    sample = min(n, max(8 * dim, 2000, affordable, ample))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
     kind = preconditioner or _preconditioner(shape, step)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):
@@ -122,6 +137,7 @@ def choose(
         by_leverage=kind == "sampled" and (sample < _AMPLE_SAMPLE * dim or batches is not None),
         rank=rank if kind == "nystrom" else None,
         cost=round(cost, 1),
+        upkeep=round(cost * n / (n + dim) if kind == "woodbury" else cost, 1),
         deferred=deferred,
         batches=batches,
         working_sets=(),

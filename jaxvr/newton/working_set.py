@@ -15,20 +15,21 @@ from jaxvr import staging
 from jaxvr.newton import active_set, faces
 from jaxvr.newton.active_set import Subproblem
 from jaxvr.newton.linear_hessian import LinearHessian
-from jaxvr.products import einsum
 from jaxvr.staging import light, stage, xp
 
 _FULL = 0.8  # Free coordinates may fill this share of a set, which leaves room for more.
 
 
-def minimise(whole: Subproblem, hessian: Any, sizes: tuple[int, ...]) -> tuple[Array, Array]:
+def minimise(
+    whole: Subproblem, hessian: Any, sizes: tuple[int, ...], rounds: Array
+) -> tuple[Array, Array]:
     """The proximal Newton point, and whether few enough coordinates are free to find one."""
     urgency, needed = _urgency(whole)
 
     def on_set(size: int) -> Array:
         chosen, matrix = _submatrix(hessian, urgency, whole.diagonal, size)
         part = _gather(whole, chosen)
-        found = active_set.minimise_dense(part, matrix, functools.partial(_times, matrix))
+        found = active_set.minimise_dense(part, matrix, rounds)
         return _scatter(whole.start, chosen, found)
 
     return staging.by_size(needed, sizes, on_set, whole.start), needed <= sizes[-1]
@@ -54,11 +55,6 @@ def _submatrix(hessian: LinearHessian, urgency: Array, diagonal: Array, size: in
     matrix, eps = hessian.submatrix(chosen), jnp.finfo(l2.dtype).eps
     ridge = 4 * size**0.5 * eps * (jnp.diag(matrix) + eps**0.5 * diagonal.ravel()[chosen])
     return chosen, (matrix + jnp.diag(l2.ravel()[chosen] + ridge))[None]
-
-
-@light
-def _times(matrix: Array, v: Array) -> Array:
-    return einsum("bij,bj->bi", matrix, v)
 
 
 @light

@@ -38,6 +38,8 @@ class GroupLasso:
     groups: Any
     count: int | None = static()
 
+    built_in = True  # So what it declares needs no check.
+
     def value(self, w: PyTree) -> Array:
         norms = (jnp.sqrt(self._sums(leaf**2)) for leaf in jax.tree.leaves(tree.widen(w)))
         return sum(

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxvr import checks, constants, staging, tree
-from jaxvr.tree import PyTree, pytree
+from jaxvr.tree import PyTree, pytree, static
 
 
 class Pieces(NamedTuple):
@@ -70,13 +70,20 @@ def constraint(projection: Callable[..., PyTree], *arguments: Any) -> "Constrain
     """
     if not callable(projection):
         raise TypeError(f"projection must be a function, not {type(projection).__name__}")
-    return Constraint(arguments, constants.as_pytree(projection))
+    known = {
+        optax.projections.projection_l2_ball: "ball",
+        optax.projections.projection_simplex: "simplex",
+    }
+    shape = next((name for function, name in known.items() if function is projection), "prox")
+    return Constraint(arguments, constants.as_pytree(projection), shape)
 
 
 @pytree
 class Box:
     lower: PyTree
     upper: PyTree
+
+    built_in = True  # So what it declares needs no check.
 
     def pieces(self) -> Pieces:
         return Pieces(lower=self.lower, upper=self.upper)
@@ -93,6 +100,12 @@ class Box:
 class Constraint:
     arguments: tuple
     projection: Callable[..., PyTree]
+    structure: str = static()  # It is "ball", "simplex", or "prox" for a set of unknown shape.
+
+    @property
+    def size(self) -> Any:
+        """A ball's radius, or a simplex's sum."""
+        return self.arguments[0] if self.arguments else 1.0
 
     def value(self, w: PyTree) -> Array:
         return _indicator(w, self.prox(w, 1.0))

@@ -76,6 +76,7 @@ class Problem(WeightedRows):
     narrowed: bool  # JAX's x64 flag turned float64 input into float32.
     difference_cost: int  # `svrg_gradient` evaluates so many gradients for each row.
     exact = False  # If so, the loss and the penalty are known well enough to bound the gap.
+    has_null_model = False
     least_batch = 1  # A step on fewer rows mostly pays for updating the parameters.
 
     @property
@@ -114,6 +115,14 @@ class Problem(WeightedRows):
     def fitted(self, params: PyTree) -> PyTree:
         """The part of `params` that is fitted. Its leaves come first among those of `params`."""
         return params
+
+    def computes_in_float64(self, params: PyTree) -> bool:
+        """Whether the loss and the penalty, given float64 data and parameters, keep to float64."""
+        try:
+            program = jax.make_jaxpr(_value)(self, params)
+        except TypeError:  # They mix their own float32 arrays with these.
+            return False
+        return "new_dtype=float32" not in str(program)
 
     def null_params(self) -> PyTree:
         """Where a run starts if the user has not said."""

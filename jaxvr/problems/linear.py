@@ -38,7 +38,7 @@ class LinearModel(Problem):
     narrowed: bool = static()
     usable: Array | None = None
 
-    difference_cost = 1
+    difference_cost, has_null_model = 1, True
 
     @property
     def n(self) -> int:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxvr import checks, constants, staging, tree
 from jaxvr.penalties import Pieces
+from jaxvr.penalties.sets import Constraint
 from jaxvr.problems.linear_params import LinearParams
 from jaxvr.tree import PyTree, Scalar, pytree
 
@@ -29,10 +30,12 @@ class Regulariser:
 
     @property
     def structure(self) -> str:
-        """What is known of all that is not smooth: "smooth", "piecewise", "groups" or "prox"."""
+        """What is known of all that is not smooth: see `Plan.step`."""
         if self.penalty is None or hasattr(self.penalty, "pieces"):
             return "smooth" if self.is_smooth else "piecewise"
-        return "groups" if hasattr(self.penalty, "partition") else "prox"
+        if hasattr(self.penalty, "partition"):
+            return "groups"
+        return self.penalty.structure if isinstance(self.penalty, Constraint) else "prox"
 
     def summary(self) -> list[str]:
         def show(strength: PyTree) -> str:
@@ -98,7 +101,7 @@ def as_regulariser(l2: Any, l1: Any, penalty: Any) -> Regulariser:
             f"penalty must have `value` and `prox`, as jaxvr.penalties do; got {penalty!r}"
         )
     regulariser = Regulariser(l2, l1, constants.as_pytree(penalty))
-    if l1 is not None and regulariser.structure == "prox":
+    if l1 is not None and regulariser.structure not in ("piecewise", "groups"):
         raise ValueError(
             "l1 combines only with box, group_lasso and penalties that declare the same structure, "
             "for which the two proximal steps compose. Put the l1 term in the penalty's own "

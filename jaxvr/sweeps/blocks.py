@@ -59,6 +59,8 @@ class Job:
 class Block:
     """A `Stepper` whose arrays lead with the block's axes. Only the states stay on the devices."""
 
+    refines = False
+
     def __init__(self, job: Job, placed: Job, places: Places) -> None:
         self.job, self.placed, self.places = job, placed, places
         self.shape = next(iter(places.values())).shape
@@ -77,8 +79,8 @@ class Block:
     def report(self, state: Any) -> Report:
         return self._ask("report", None, state)
 
-    def origin(self, first: Report, reference: PyTree) -> Origin:
-        return _on_host(_over_lanes(_origin, self.placed, self.places, reference, None, first))
+    def origin(self, first: Report, null_value: Any) -> Origin:
+        return self._ask("origin", None, first, null_value)
 
     def certify(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
         """The lanes take turns, with the same programs as a single solve."""
@@ -160,10 +162,6 @@ def _epoch(stepper: Stepper, watch: Any, shared: Any, state: Any, own: Any, live
     return staging.select(live, new, state), records
 
 
-def _origin(stepper: Stepper, reference: PyTree, _: None, first: Report) -> Origin:
-    return stepper.origin(first, reference)
-
-
 def _record(stepper: Stepper, function: Callable, _: None, params: PyTree, state: Any) -> PyTree:
     return function(params, state)
 
@@ -172,7 +170,7 @@ def _calling(name: str) -> Callable:
     return lambda stepper, _, __, *own: getattr(stepper, name)(*own)
 
 
-_CALLS = {name: _calling(name) for name in ("report", "separates", "adopt", "value_at")}
+_CALLS = {name: _calling(name) for name in ("report", "origin", "separates", "adopt", "value_at")}
 
 
 def _on_host(x: PyTree) -> PyTree:

@@ -122,7 +122,9 @@ class _Runner(NamedTuple):
                 run = loop.start(task, stepper, own, keys)
                 trail = None if along is None else path.Trail.starting_at(run)
             else:
-                run = loop.start(task, stepper, trail.guess(shares[step]), keys, init)
+                # Each lane measures its progress from `init`, as a solve from there would.
+                cold = None if task.problem.has_null_model else stepper.value_at(trail.cold)[0]
+                run = loop.start(task, stepper, trail.guess(shares[step]), keys, cold)
                 if np.all(trail.length > 0):
                     method_state = stepper.inherit(run.state.method, last)
                     run = run._replace(state=tree.replace(run.state, method=method_state))

@@ -8,7 +8,7 @@ import scipy.sparse
 import jaxvr
 from tests import data
 from tests.hard_paths import PATHS, path_method, path_problem, run
-from tests.oracle import Ball, Groups
+from tests.oracle import Ball, Groups, Simplex
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -32,8 +32,10 @@ def test_eager_and_traced_solves_agree(path):
         "smooth": (None, None),
         "piecewise": (0.02, None),
         "groups": (None, Groups(0.02, np.arange(hard.X.shape[1]) // 2)),
+        "sets": (None, Simplex(0.5) if path.startswith("s") else Ball(0.5)),
         "prox": (None, Ball(0.5)),
     }[path.split("/")[1]]
+    model.opaque = hard.opaque
 
     def solve(problem):
         return jaxvr.solve(problem, method, tol=1e-13)

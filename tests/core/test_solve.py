@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxvr
 from jaxvr import Status
+from jaxvr.driver import refining
 from tests.data import assert_promise_kept, model
+from tests.hard_paths import run
 
 
 def test_history_starts_at_the_null_model_and_is_nan_after_the_end():
@@ -61,11 +63,21 @@ def test_no_epochs_certifies_the_start():
 def test_float64_input_with_x64_off_stalls_and_says_why(x64_off):
     problem = model("logistic").problem()
     with pytest.warns(jaxvr.ConvergenceWarning, match="jax_enable_x64"):
-        result = jaxvr.solve(problem, tol=1e-12)
+        result = jaxvr.solve(problem, tol=1e-20)
     assert result.status is Status.stalled
     assert result.epochs < 60
     assert result.params.coef.dtype == np.float32
     assert "solved in float32" in jaxvr.solve(problem, tol=1e-5).message
+
+
+@pytest.mark.parametrize(("path", "seed"), [("sampled/groups", 14), ("diagonal/smooth", 21)])
+def test_a_run_that_float32_stalls_is_finished_in_float64(path, seed, monkeypatch):
+    _, _, result, judgement = run(path, seed, np.float32)
+    assert (judgement.verdict, judgement.understates) == ("converged", False)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)}.isdisjoint({"float64", "int64"})
+    assert np.asarray(result.history.residual)[int(result.epochs)] == float(result.residual)
+    monkeypatch.setattr(refining, "_can_widen", lambda *_: False)
+    assert run(path, seed, np.float32)[3].verdict == "stalled"
 
 
 def test_new_data_keys_and_strengths_compile_nothing(compilations):

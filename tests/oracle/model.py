@@ -1,5 +1,6 @@
 """A linear model's data, its objective in extended precision, and the gaps of an answer."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -31,10 +32,14 @@ class Model:
     form: str = "dense"  # The library is given a "dense" or "sparse" X, or a "finite_sum".
     stored: np.ndarray | None = None  # A sparse X stores these entries, by default the non-zeros.
 
+    opaque: bool = False  # The library is not told which set a projection is onto.
+
     def problem(self, **options):
         options = {"l2": self.l2, "l1": self.l1, "weights": self.weights} | options
         if self.penalty:
             options["penalty"] = self.penalty.for_jaxvr()
+        if self.opaque:
+            options["penalty"] = dataclasses.replace(options["penalty"], structure="prox")
         if self.form == "finite_sum":
             return self._finite_sum(**options)
         if self.kind == "multinomial":

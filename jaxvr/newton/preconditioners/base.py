@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxvr import sampling, staging
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
+from jaxvr.newton.vectors import masked
 from jaxvr.sampling import Batch
-from jaxvr.staging import OnDevice, light, stage, xp
+from jaxvr.staging import OnDevice, light, stage
 
 PROBES = 8  # Leverage is measured in so many random directions.
 
@@ -62,6 +64,11 @@ class Preconditioner(OnDevice, abc.ABC):
         return False
 
     @property
+    def is_built(self) -> Any:
+        """Whether P is the plan's, and not a diagonal that stands in for it."""
+        return np.True_
+
+    @property
     def is_light(self) -> bool:
         """Whether `solve` is written in `xp`, and need not be compiled for short vectors."""
         return False
@@ -87,16 +94,7 @@ def _with_array_of_passes(refresh: Callable[..., tuple]) -> Callable[..., tuple]
 
 
 def _precondition(P: Preconditioner, hessian: Hessian, v: Array, free: Array | None) -> Array:
-    v = v if free is None else xp.where(free, v, 0)
-    step = hessian.around(lambda v: P.solve(hessian, v), v, P.diagonal)
-    return step if free is None else xp.where(free, step, 0)
+    return masked(free, hessian.around(lambda v: P.solve(hessian, v), masked(free, v), P.diagonal))
 
 
 _compiled, _lightly = stage(_precondition), light(_precondition)
-
-
-def per_block(per_output: Array, blocks: int) -> Array:
-    """One row for each block. Outputs that share one are averaged."""
-    if len(per_output) > blocks:
-        return per_output.mean(axis=0, keepdims=True)
-    return xp.broadcast_to(per_output, (blocks, per_output.shape[1]))

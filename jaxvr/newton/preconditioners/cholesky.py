@@ -11,7 +11,8 @@ from jaxvr import staging, tree
 from jaxvr.newton import factoring
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.preconditioners.base import Preconditioner, per_block
+from jaxvr.newton.preconditioners.base import Preconditioner
+from jaxvr.newton.vectors import block_product, per_block, with_l2
 from jaxvr.products import einsum
 from jaxvr.sampling import Batch
 from jaxvr.staging import light, stage, xp
@@ -60,7 +61,7 @@ class Cholesky(Preconditioner, in_stages=True):
 
     def product(self, v: Array) -> Array:
         """Pv, unless the outputs share a block."""
-        return _product(self.matrix, v)
+        return block_product(self.matrix, v)
 
     def restrict(self, free: Array, added: Array | None) -> Self:
         blocks, rows = len(self.matrix), len(self.diagonal)
@@ -119,7 +120,7 @@ def _diagonal(gram: Array, shape: tuple[int, ...]) -> Array:
 
 @light
 def _with_l2(gram: Array, filled: Array, l2: Array) -> tuple[Array, Array]:
-    diagonal = filled + per_block(l2, len(filled))
+    diagonal = with_l2(filled, l2)
     on_diagonal = xp.eye(gram.shape[1], dtype=bool)[None]
     return xp.where(on_diagonal, diagonal.reshape(len(gram), 1, -1), gram), diagonal
 
@@ -142,11 +143,6 @@ def _in_place(root: Array, chosen: Array, free: Array, shape: tuple) -> Array:
 def _plus(matrix: Array, added: Array) -> Array:
     added = per_block(added, matrix.shape[0] * matrix.shape[1]).reshape(len(matrix), -1)
     return factoring.plus_diagonal(_square(matrix), added)
-
-
-@light
-def _product(matrix: Array, v: Array) -> Array:
-    return einsum("bij,bj->bi", _square(matrix), v.reshape(len(matrix), -1)).reshape(v.shape)
 
 
 def _square(blocks: Array) -> Array:

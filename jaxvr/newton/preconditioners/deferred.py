@@ -30,6 +30,10 @@ class Deferred(Preconditioner, in_stages=True):
         return select(self.built, self.costly.diagonal, self.cheap.diagonal)
 
     @property
+    def is_built(self) -> Array:
+        return self.built
+
+    @property
     def is_exact(self) -> Array:
         return self.built & self.costly.is_exact
 

@@ -7,7 +7,8 @@ from jax import Array
 from jaxvr import staging
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.preconditioners.base import Preconditioner, per_block
+from jaxvr.newton.preconditioners.base import Preconditioner
+from jaxvr.newton.vectors import add, per_block, with_l2
 from jaxvr.staging import light, xp
 from jaxvr.tree import pytree
 
@@ -30,23 +31,13 @@ class Diagonal(Preconditioner, in_stages=True):
         return v / self.diagonal
 
     def restrict(self, free: Array, added: Array | None) -> "Diagonal":
-        return self if added is None else Diagonal(_plus(staging.fetch(self.diagonal), added))
+        return self if added is None else Diagonal(add(staging.fetch(self.diagonal), added))
 
 
 def measure_diagonal(hessian: Hessian, old: Array, key: Array) -> tuple[Array, Array, Any]:
     """The diagonal of the loss's Hessian, the same with l2, and the passes that it took."""
     of_loss, passes = hessian.diagonal(_without_l2(staging.fetch(old), hessian.l2), key)
-    return of_loss, _with_l2(of_loss, hessian.l2), passes
-
-
-@light
-def _plus(diagonal: Array, added: Array) -> Array:
-    return diagonal + added
-
-
-@light
-def _with_l2(diagonal: Array, l2: Array) -> Array:
-    return diagonal + per_block(l2, 1)
+    return of_loss, with_l2(of_loss, hessian.l2), passes
 
 
 @light

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jaxvr import sampling, staging, tree
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.preconditioners.base import Preconditioner, per_block
+from jaxvr.newton.preconditioners.base import Preconditioner
 from jaxvr.newton.preconditioners.diagonal import measure_diagonal
+from jaxvr.newton.vectors import per_block
 from jaxvr.products import matmul
 from jaxvr.staging import stage, xp
 from jaxvr.tree import pytree

@@ -14,8 +14,9 @@ from jaxvr import sampling, staging, tree
 from jaxvr.newton import leverage
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.preconditioners.base import PROBES, Preconditioner, per_block
+from jaxvr.newton.preconditioners.base import PROBES, Preconditioner
 from jaxvr.newton.preconditioners.cholesky import Cholesky
+from jaxvr.newton.vectors import per_block
 from jaxvr.sampling import Batch
 from jaxvr.staging import light, xp
 from jaxvr.tree import pytree, static

@@ -9,8 +9,9 @@ from jaxvr import staging
 from jaxvr.newton import factoring
 from jaxvr.newton.linear_hessian import LinearHessian
 from jaxvr.newton.plan import Plan
-from jaxvr.newton.preconditioners.base import Preconditioner, per_block
+from jaxvr.newton.preconditioners.base import Preconditioner
 from jaxvr.newton.preconditioners.diagonal import measure_diagonal
+from jaxvr.newton.vectors import of_means, per_block
 from jaxvr.products import matmul
 from jaxvr.staging import light, stage, xp
 from jaxvr.tree import pytree
@@ -77,8 +78,7 @@ def _ridge(diagonal: Array, centre: Any, l2: Array, old: Array) -> tuple[Array, 
     """D, whether the old one is far from it, and whether it is well above l2."""
     # The Hessian's norm is at most its trace, and the subtraction errs by eps times that.
     l2, least = per_block(l2, 1), 30 * float(np.finfo(diagonal.dtype).eps) * diagonal.shape[1]
-    if centre is not None:  # A product with a column errs in proportion to its mean, too.
-        of_mean = diagonal[:, :1] * xp.concatenate([xp.zeros(1, centre.dtype), centre**2])[None]
-        diagonal = xp.sqrt(diagonal) * xp.sqrt(diagonal + of_mean)
+    # A product with a column errs in proportion to its mean, too.
+    diagonal = xp.sqrt(diagonal) * xp.sqrt(diagonal + of_means(diagonal[:, :1], centre))
     ridge = xp.maximum(l2, least * diagonal)
     return ridge, ~(xp.abs(xp.log2(ridge / old)) < 2).all(), (ridge > 4 * l2).sum() > 1

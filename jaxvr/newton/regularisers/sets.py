@@ -1,0 +1,89 @@
+"""A ball and a simplex. Each has one constraint beyond bounds, which a multiplier takes away."""
+
+import numpy as np
+from jax import Array
+
+from jaxvr.newton import faces
+from jaxvr.newton.regularisers.piecewise import Piecewise
+from jaxvr.newton.regularisers.proximal import Proximal
+from jaxvr.newton.regularisers.smooth import Face, Plane, Smooth, quadratic_gains
+from jaxvr.penalties import Pieces
+from jaxvr.products import dot
+from jaxvr.staging import light, xp
+from jaxvr.tree import pytree
+
+
+@pytree
+class Ball(Proximal):
+    """‖w‖ ≤ size. For any μ ≥ 0, f + μ(‖w‖² − size²)/2 is a smooth lower bound on f."""
+
+    size: Array
+    members: Array  # This is 1 for each coordinate that the constraint sees, and else 0.
+
+    structure = "ball"
+    subgradient = Smooth.subgradient
+
+    @light
+    def multiplier(self, w: Array, grad: Array, diagonal: Array) -> Array:
+        """The μ that leaves the least gradient; 0 if w is well inside."""
+        normal = self.members * w
+        best = -dot(grad, normal / diagonal) / dot(normal, normal / diagonal)
+        on_edge = dot(normal, normal) > self.size**2 * (1 - np.finfo(w.dtype).eps ** 0.4)
+        return xp.where(on_edge & (best > 0), best, 0 * self.size)
+
+    @light
+    def face(self, w: Array, grad: Array, diagonal: Array) -> Face:
+        mu = self.multiplier(w, grad, diagonal)
+        slack = xp.abs(self.size**2 - dot(w, self.members * w)) / 2
+        return Face(grad + mu * self.members * w, w == w, mu * self.members, mu * slack)
+
+    def gap_bound(self, w: Array, r: Array, curvature: Array, room: Array) -> Array:
+        gains = quadratic_gains(r, curvature)
+        across = 2 * self.size * xp.sqrt(dot(r, self.members * r))
+        return xp.fmin(gains.sum(), across + xp.where(self.members > 0, 0, gains).sum())
+
+
+@pytree
+class Simplex(Proximal):
+    """w ≥ 0 and Σw = size. Once one coordinate makes up the sum, only bounds are left."""
+
+    size: Array
+    members: Array
+
+    structure = "simplex"
+
+    @property
+    def bounds(self) -> Piecewise:
+        """The upper ones never bind, but they limit what a coordinate can gain."""
+        zeros, free = 0 * self.members, self.members == 0
+        lower, upper = xp.where(free, -np.inf, zeros), xp.where(free, np.inf, 2 * self.size)
+        return Piecewise(self.l2, Pieces(zeros, lower, upper))
+
+    @light
+    def plane(self, w: Array, grad: Array, diagonal: Array) -> Plane:
+        """The pivot will have much to give, and has a curvature that swamps no other's."""
+        # On a diagonal Hessian the minimum would be max(0, level − μ)/diagonal.
+        softness = (self.members / diagonal).ravel()
+        levels = xp.where(self.members > 0, diagonal * w - grad, -np.inf).ravel()
+        order = xp.argsort(-levels)
+        amounts = xp.where(softness > 0, softness * levels, 0)[order]
+        mu = ((xp.cumsum(amounts) - self.size) / xp.cumsum(softness[order])).max()
+        excess = xp.maximum(levels - mu, 0)
+        scores = xp.where(excess.any(), excess * softness * xp.sqrt(softness), levels)
+        return Plane(self.members, xp.arange(w.size).reshape(w.shape) == scores.argmax())
+
+    @light
+    def face(self, w: Array, grad: Array, diagonal: Array) -> Face:
+        plane = self.plane(w, grad, diagonal)
+        free = faces.orthant(w, self.bounds.pieces).free
+        excess = xp.abs((self.size - dot(self.members, w)) * xp.where(plane.pivot, grad, 0).sum())
+        return Face(plane.reduce(grad), free & ~plane.pivot, None, excess, plane)
+
+    @light
+    def subgradient(
+        self, w: Array, face: Face, step: Array, gradient: Array
+    ) -> tuple[Array, Array]:
+        return self.bounds.subgradient(w, face, step, gradient)
+
+    def gap_bound(self, w: Array, r: Array, curvature: Array, room: Array) -> Array:
+        return self.bounds.gap_bound(w, r, curvature, room)

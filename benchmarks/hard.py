@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from tests.hard_paths import PATHS, path_family, run
-from tests.hard_problems import Judgement
+from tests.hard_problems import FAMILIES, Judgement
 
 COLUMNS = (
     *("Path", "Precision", "Problems", "Converged", "Stalled", "Out of epochs", "Diverged"),
@@ -26,10 +26,10 @@ class Outcome(NamedTuple):
     epochs: int
 
 
-def check(path, seed, dtype, verbose, max_epochs):
-    call = f'run("{path}", {seed}, "{dtype}")'
+def check(path, seed, dtype, verbose, max_epochs, loss=None):
+    call = f'run("{path}", {seed}, "{dtype}", {loss!r})'
     try:
-        model, traits, result, judgement = run(path, seed, dtype, max_epochs=max_epochs)
+        model, traits, result, judgement = run(path, seed, dtype, loss, max_epochs=max_epochs)
     except Exception as error:
         error.add_note(f"In {call}: {path_family(path, seed)}")
         raise
@@ -68,6 +68,7 @@ def main():
     parser.add_argument("--max-epochs", type=int, default=500)
     parser.add_argument("--dtype", nargs="+", default=precisions, choices=precisions)
     parser.add_argument("--paths", nargs="+", help="such as nystrom/groups, nystrom or groups")
+    parser.add_argument("--loss", choices=FAMILIES, help="in place of the paths' own losses")
     parser.add_argument("--verbose", action="store_true", help="print a line for every problem")
     args = parser.parse_args()
     names = {path: {path, *path.split("/")} for path in PATHS}
@@ -80,7 +81,9 @@ def main():
     for dtype in args.dtype:
         everything = []
         for path in paths:
-            outcomes = [check(path, seed, dtype, args.verbose, args.max_epochs) for seed in seeds]
+            outcomes = [
+                check(path, seed, dtype, args.verbose, args.max_epochs, args.loss) for seed in seeds
+            ]
             rows.append((path, dtype, *summarise(outcomes, dtype)))
             print(*rows[-1], flush=True)
             everything += outcomes

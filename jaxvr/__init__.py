@@ -9,6 +9,8 @@ from jaxvr.driver.result import History, Result, State
 from jaxvr.driver.saving import load_state, save_state
 from jaxvr.driver.solve import ConvergenceWarning, solve
 from jaxvr.driver.stopping import Status
+from jaxvr.inference.covariance import covariance
+from jaxvr.inference.summary import summary
 from jaxvr.methods.free_svrg import free_svrg
 from jaxvr.methods.gd import gd
 from jaxvr.methods.katyusha import katyusha
@@ -23,15 +25,28 @@ from jaxvr.problems.base import Problem
 from jaxvr.problems.finite_sum import finite_sum
 from jaxvr.problems.linear_params import LinearParams
 from jaxvr.problems.losses import Loss
-from jaxvr.problems.models import least_squares, linear_model, logistic, multinomial, poisson
+from jaxvr.problems.models import (
+    gamma,
+    least_squares,
+    linear_model,
+    logistic,
+    multinomial,
+    negative_binomial,
+    poisson,
+    tweedie,
+)
+from jaxvr.sweeps.grids import penalty_grid
 from jaxvr.sweeps.result import Sweep
 from jaxvr.sweeps.sweep import sweep
 from jaxvr.training import (
     Snapshot,
     full_gradient,
+    mars,
     proximal,
     refresh,
+    scale_by_mars,
     scale_by_svrg,
+    storm,
     svrg_value_and_grad,
 )
 
@@ -47,9 +62,11 @@ __all__ = [
     "State",
     "Status",
     "Sweep",
+    "covariance",
     "finite_sum",
     "free_svrg",
     "full_gradient",
+    "gamma",
     "gd",
     "katyusha",
     "least_squares",
@@ -57,8 +74,11 @@ __all__ = [
     "load_state",
     "logistic",
     "loopless_svrg",
+    "mars",
     "multinomial",
+    "negative_binomial",
     "penalties",
+    "penalty_grid",
     "poisson",
     "preconditioned_svrg",
     "proximal",
@@ -66,15 +86,19 @@ __all__ = [
     "saga",
     "sarah",
     "save_state",
+    "scale_by_mars",
     "scale_by_svrg",
     "schedules",
     "sgd",
     "shard_rows",
     "solve",
+    "storm",
+    "summary",
     "svrg",
     "svrg_value_and_grad",
     "sweep",
     "theory",
+    "tweedie",
 ]
 
 

@@ -59,8 +59,8 @@ def positions(name: str, given: Columns, fitted: Columns) -> np.ndarray | None:
     missing = [label for label in fitted if label not in present]
     unknown = [label for label in given if label not in place]
     if missing or unknown:
-        faults = [f"lacks {_show(missing)}"] * bool(missing)
-        faults += [f"has the unknown {_show(unknown)}"] * bool(unknown)
+        faults = [f"lacks {show(missing)}"] * bool(missing)
+        faults += [f"has the unknown {show(unknown)}"] * bool(unknown)
         raise ValueError(
             f"{name} must have the columns that were fitted, but it {' and '.join(faults)}. "
             "To match columns by position, use .to_numpy()."
@@ -86,12 +86,12 @@ def require_numbers(name: str, frame: Any) -> None:
                 categories.append(label)
     if categories:
         raise ValueError(
-            f"{name} has categories or strings in {_show(categories)}. Give each value a column "
+            f"{name} has categories or strings in {show(categories)}. Give each value a column "
             f"of its own with pd.get_dummies({name}, columns={categories!r}, drop_first=True)."
         )
     if others:
         raise ValueError(
-            f"{name} must hold real numbers in {_show(others)}. For times, subtract an "
+            f"{name} must hold real numbers in {show(others)}. For times, subtract an "
             "origin and use .dt.total_seconds()."
         )
 
@@ -171,6 +171,6 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
     return dtype if isinstance(dtype, np.dtype) and dtype.kind != "O" else np.dtype(float)
 
 
-def _show(labels: list) -> str:
+def show(labels: list, noun: str = "column") -> str:
     shown = [repr(label) for label in labels[:5]] + ["…"] * (len(labels) > 5)
-    return f"column{'s' * (len(labels) > 1)} {', '.join(shown)}"
+    return f"{noun}{'s' * (len(labels) > 1)} {', '.join(shown)}"

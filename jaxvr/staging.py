@@ -29,7 +29,7 @@ _MOST_PROGRAMS = 600  # Each holds memory mappings, of which a process may have 
 
 _eager = contextvars.ContextVar("eager", default=False)
 _programs: list[Any] = []
-_compilations = itertools.count(1)
+_compilations = 0
 
 
 class OnDevice:
@@ -69,11 +69,18 @@ def eagerly(eager: bool = True) -> Iterator[None]:
         _eager.reset(token)
 
 
+def compilations() -> int:
+    """How often a program has been traced."""
+    return _compilations
+
+
 def program(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, with one limit on how many compiled programs all such functions keep."""
 
     def traced(*arguments: Any, classes: int, **keywords: Any) -> Any:
-        if next(_compilations) % _MOST_PROGRAMS == 0:
+        global _compilations
+        _compilations += 1
+        if _compilations % _MOST_PROGRAMS == 0:
             for known in _programs:
                 known.clear_cache()
         with eagerly(False):
@@ -136,6 +143,16 @@ def to_host(x: Any) -> np.ndarray:
     """The whole array in numpy. If other processes hold parts of it, all must call this."""
     remote = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
     return multihost_utils.process_allgather(x, tiled=True) if remote else np.asarray(x)
+
+
+def with_floats(x: T, dtype: Any) -> T:
+    """A copy of the pytree on the host, with all its floats in this dtype."""
+
+    def cast(leaf: Any) -> Any:
+        leaf = to_host(leaf)
+        return leaf.astype(dtype)[()] if leaf.dtype.kind == "f" else leaf
+
+    return jax.tree.map(cast, x)
 
 
 def cond(due: Any, update: Callable[[], T], otherwise: T) -> T:

@@ -108,9 +108,11 @@ def path_family(path, seed):
     return path_families(path)[_TURNS[seed % len(_TURNS)]]
 
 
-def path_problem(path, seed, dtype=np.float64):
-    """A model, and the names of what makes it hard."""
+def path_problem(path, seed, dtype=np.float64, loss=None):
+    """A model, and the names of what makes it hard. `loss` takes the place of its family's."""
     kind, classes, shape, form, intercept, weighted, _, penalty = path_family(path, seed)
+    if loss:
+        kind, classes, form = loss, 1, form.replace("finite_sum", "dense")
     rng, dtype = np.random.default_rng([seed, zlib.crc32(path.encode())]), np.dtype(dtype).type
     model, traits = draw_model(
         rng, kind, shape, intercept, dtype, classes, form == "sparse", weighted
@@ -129,9 +131,9 @@ def path_method(path, seed):
     return jaxvr.preconditioned_svrg(preconditioner=path.split("/")[0], **options)
 
 
-def run(path, seed, dtype=np.float64, **options):
+def run(path, seed, dtype=np.float64, loss=None, **options):
     """The model, its traits, the result of `solve` with these options, and the judgement on it."""
-    model, traits = path_problem(path, seed, dtype)
+    model, traits = path_problem(path, seed, dtype, loss)
     options = options if "method" in options else {"method": path_method(path, seed), **options}
     # Users meet float32 with x64 off, where nothing can be widened.
     with jax.enable_x64(model.X.dtype == np.float64), warnings.catch_warnings():

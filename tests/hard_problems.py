@@ -7,6 +7,7 @@ import numpy as np
 from tests.oracle import Ball, Model, Simplex
 
 KINDS = ("least_squares", "logistic", "poisson", "multinomial")
+FAMILIES = ("gamma", "tweedie", "negative_binomial", "binomial")
 SHAPES = ((1, 3), (12, 30), (200, 6), (5000, 12))
 _NUMERIC = 4  # So many dense columns stand beside the one-hot or sparse ones.
 
@@ -172,6 +173,18 @@ def _targets(rng, kind, z, intercept, sometimes, raw):
     noise = 10 ** rng.uniform(-8, -2) if raw and sometimes("nearly_perfect_fit", 0.15) else 1
     if kind == "least_squares":
         return z[:, 0] + noise * rng.standard_normal(n) + 1e4 * bool(imbalance)
+
+    if kind == "binomial":
+        chance = 1 / (1 + np.exp(-np.clip(z[:, 0] - imbalance, -500, 500)))
+        trials = rng.choice([3, 1000]) if noise == 1 else 10**6
+        return np.r_[0.5, rng.binomial(trials, chance[1:]) / trials]
+    if kind in FAMILIES:
+        mean = np.exp(np.clip(z[:, 0], -5, 5) + (14 if sometimes("huge_amounts") else -imbalance))
+        shape = min(rng.choice([0.3, 5]) / noise**2, 1e12)
+        y = mean * rng.gamma(shape, 1 / shape, n)
+        y = rng.poisson(y) if kind == "negative_binomial" else y
+        y = y * (kind != "tweedie" or noise < 1 or rng.random(n) < rng.choice([0.1, 0.9]))
+        return np.r_[y[0] or 1, y[1:]].astype(float)
 
     if kind == "poisson":
         level = 14 if sometimes("huge_counts") else -imbalance

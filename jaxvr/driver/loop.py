@@ -15,7 +15,7 @@ from jaxvr.driver import resuming, stopping
 from jaxvr.driver.result import FORMAT, History, Result, State
 from jaxvr.driver.stopping import RUNNING, Status
 from jaxvr.methods.base import blank
-from jaxvr.methods.stepper import Report, Watch
+from jaxvr.methods.stepper import Origin, Report, Watch
 from jaxvr.problems.base import Problem
 from jaxvr.staging import select, xp
 from jaxvr.tree import PyTree, Scalar, pytree, static
@@ -31,6 +31,7 @@ class Task:
     record: Any
     record_every: int | None = static()
     max_epochs: int = static()
+    timed: bool = static(default=False)
 
     @property
     def watch(self) -> Watch | None:
@@ -50,20 +51,8 @@ def start(task: Task, stepper: Any, init: PyTree, key: Array, null_value: Any = 
     """A run of no epochs yet. A problem with no null model measures progress from `null_value`."""
     method_state = stepper.init(init, _epoch_key(key, -1))
     report = stepper.report(method_state)
-    origin, lanes = stepper.origin(report, null_value), np.shape(report.value)
-    monitor, names = stopping.start(report, origin), _names(task)
-    state = State(
-        method=method_state,
-        monitor=monitor,
-        params=report.params,
-        key=xp.broadcast_to(key, (*lanes, 2)),
-        epoch=xp.zeros(lanes, xp.int32),
-        passes=report.passes + monitor.passes,
-        converged=xp.zeros(lanes, bool),
-        names=xp.broadcast_to(names, lanes + names.shape),
-        format=xp.full(lanes, FORMAT, xp.int32),
-    )
-    return _begin(task, stepper, state, xp.full(lanes, RUNNING, xp.int32))
+    state = _first_state(task, method_state, report, stepper.origin(report, null_value), key)
+    return _begin(task, stepper, state, xp.full_like(state.epoch, RUNNING))
 
 
 def resume(task: Task, stepper: Any, state: State) -> Run:
@@ -115,14 +104,55 @@ def finish(task: Task, stepper: Any, run: Run) -> Result:
     state, problem = run.state, task.problem
     separable = stepper.separates(state.params, state.monitor.value < state.monitor.null_value / 10)
     state = tree.replace(state, method=stepper.export(state.method))
-    rest = run.code, run.history, run.records, _tol(task, state), separable
+    history = run.history._replace(seconds=stepper.seconds(run.history) if task.timed else None)
+    rest = run.code, history, run.records, _tol(task, state), separable
     return Result(state.params, state.monitor.value, state, *rest, problem.exact, problem.narrowed)
+
+
+def ended(task: Task, report: Report, origin: Origin, history: History, key: Array) -> Result:
+    """The result of lanes that converged in another run, from its last report and their history."""
+    lanes, epochs, none = np.shape(report.value), history.value.shape[-1] - 1, 0 * report.value
+    state = _first_state(task, None, report, origin, key)
+    monitor = tree.replace(
+        state.monitor,
+        residual=history.residual[..., -1],
+        passes=(history.passes - history.own_passes)[..., -1],
+    )
+    changes = {"monitor": monitor, "passes": history.passes[..., -1], "converged": none == 0}
+    state = tree.replace(state, epoch=state.epoch + epochs, **changes)
+    whole = blank(_entry(state), task.max_epochs + 1, len(lanes))
+    whole = jax.tree.map(lambda a, b: staging.write(a, (..., slice(epochs + 1)), b), whole, history)
+    rest = xp.full(lanes, Status.converged, xp.int32), whole, None, _tol(task, state), none != 0
+    return Result(
+        report.params, report.value, state, *rest, task.problem.exact, task.problem.narrowed
+    )
+
+
+def _first_state(
+    task: Task, method_state: Any, report: Report, origin: Origin, key: Array
+) -> State:
+    lanes = np.shape(report.value)
+    monitor, names = stopping.start(report, origin), _names(task)
+    return State(
+        method=method_state,
+        monitor=monitor,
+        params=report.params,
+        key=xp.broadcast_to(key, (*lanes, 2)),
+        epoch=xp.zeros(lanes, xp.int32),
+        passes=report.passes + monitor.passes,
+        converged=xp.zeros(lanes, bool),
+        names=xp.broadcast_to(names, lanes + names.shape),
+        format=xp.full(lanes, FORMAT, xp.int32),
+    )
 
 
 def _begin(task: Task, stepper: Any, state: State, code: Array) -> Run:
     lanes, records, true = np.ndim(code), None, xp.ones_like(code, bool)
     if task.max_epochs == 0:
         state, code = _test(task, stepper, state, true, true)
+    bounded = stepper.is_bounded(true)
+    code = xp.where(bounded, code, xp.int32(Status.unbounded))
+    state = tree.replace(state, converged=state.converged & bounded)
     history = _write(blank(_entry(state), task.max_epochs + 1, lanes), 0, _entry(state), true)
     if task.record_every is not None:
         with staging.eagerly(False):
@@ -140,7 +170,8 @@ def _test(task: Task, stepper: Any, state: State, last: Any, live: Array) -> tup
     def certify(due: Array, request: Any) -> Any:
         return stepper.certify(state.method, report.params, due, request)
 
-    tol, polish = _tol(task, state), report.polish & (task.tol is None)
+    tol = _tol(task, state)
+    polish = xp.isfinite(report.finer) & (task.tol is None or stepper.always_polishes)
     monitor, code = stopping.test(report, state.monitor, certify, tol, polish, last, live)
     # A run that overflows reports its last finite point. The l2 term sees every parameter.
     params, monitor = select(
@@ -165,7 +196,12 @@ def _tol(task: Task, state: State) -> Array:
 
 
 def _entry(state: State) -> History:
-    return History(state.monitor.value, state.monitor.residual, state.passes)
+    return History(
+        state.monitor.value,
+        state.monitor.residual,
+        state.passes,
+        state.passes - state.monitor.passes,
+    )
 
 
 def _record(task: Task, stepper: Any, state: State) -> PyTree:

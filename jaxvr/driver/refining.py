@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvr import devices, hardware, staging, tree
+from jaxvr import devices, hardware, tree
 from jaxvr.driver import loop, stopping
 from jaxvr.driver.loop import Run, Task
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import bind
+from jaxvr.staging import with_floats
 from jaxvr.tree import PyTree
 
 _MOST_EPOCHS = 100
@@ -30,7 +31,10 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
         return run
     tol = stopping.default_tol(old.params) if task.tol is None else float(task.tol)
     with jax.enable_x64(True):
-        problem, init = jax.device_put(_as(np.float64, task.problem)), _as(np.float64, old.params)
+        problem, init = (
+            jax.device_put(with_floats(task.problem, np.float64)),
+            with_floats(old.params, np.float64),
+        )
         if not problem.computes_in_float64(init):
             return run
         wide = Task(problem, task.method, _AIM * tol, None, None, _MOST_EPOCHS)
@@ -41,13 +45,14 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
             return loop.advance(task, wide_stepper, first, lambda _: None)
 
         found = solved(wide, init).state
-        params = _as(np.float32, found.params)
-        checked = solved(tree.replace(wide, tol=tol, max_epochs=0), _as(np.float64, params)).state
+        rounded = with_floats(found.params, np.float32), old.params
+        params = min(rounded, key=lambda p: wide_stepper.value_at(with_floats(p, np.float64))[0])
+        checked = solved(
+            tree.replace(wide, tol=tol, max_epochs=0), with_floats(params, np.float64)
+        ).state
 
     new, spent = stepper.init(params, old.key), np.float32(found.passes + checked.passes)
     report, residual = stepper.report(new), np.float32(checked.monitor.residual)
-    if not (checked.converged or report.value < old.monitor.value):
-        return run
     passes = old.passes + spent
     monitor = tree.replace(
         old.monitor, value=report.value, residual=residual, passes=passes - report.passes
@@ -62,11 +67,3 @@ def _can_widen(problem: Any, params: PyTree) -> bool:
     single = all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(params))
     fits = 4 * size < hardware.device_memory() and not devices.is_spread(problem)
     return single and fits and jax.default_backend() != "tpu"
-
-
-def _as(dtype: Any, x: PyTree) -> PyTree:
-    def cast(leaf: Any) -> Any:
-        leaf = staging.to_host(leaf)
-        return leaf.astype(dtype)[()] if leaf.dtype.kind == "f" else leaf
-
-    return jax.tree.map(cast, x)

@@ -19,6 +19,8 @@ class History(NamedTuple):
     value: Array
     residual: Array
     passes: Array
+    own_passes: Array  # These leave out what only the stopping test needed.
+    seconds: Any = None  # With `timed=True`, these leave out the same, and compilation.
 
 
 @pytree
@@ -78,6 +80,11 @@ class Result:
         return self.state.passes
 
     @property
+    def own_passes(self) -> Array:
+        """`passes`, without those that only the stopping test needed."""
+        return self.state.passes - self.state.monitor.passes
+
+    @property
     def message(self) -> Any:
         """What happened and what to do about it; an array of strings when there are lanes."""
         fields = jax.device_get((self.code, self.epochs, self.residual, self.tol, self.separable))
@@ -111,6 +118,8 @@ class Result:
             text = f"Stalled {after}: {reached}, and noise hides any further progress. "
             text += "Raise tol or change the step size"
             text += ", or use float64 data with jax_enable_x64." if single else "."
+        elif code == Status.unbounded:
+            text = "No finite fit exists: y is all 0, or all of one class, in the rows that count."
         else:
             text = (
                 f"Diverged {after}; these are the last finite parameters. Lower step_size or leave "

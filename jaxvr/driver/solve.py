@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxvr import checks, constants, devices, frames, sampling, staging, tree
-from jaxvr.driver import implicit, loop, refining, resuming
+from jaxvr.driver import implicit, loop, refining, resuming, timing
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.stopping import RUNNING, Status
@@ -37,6 +37,7 @@ def solve(
     *,
     record_every: int | None = None,
     state: State | None = None,
+    timed: bool = False,
 ) -> Result:
     """Minimise a problem. This works under `jax.jit`, `jax.vmap` and `jax.grad`.
 
@@ -56,6 +57,7 @@ def solve(
         a notebook.
       record_every: keep `record` before every so many inner steps instead.
       state: an earlier `result.state`, from which to carry on exactly.
+      timed: whether to keep `history.seconds`. A run that has to compile is then made twice.
 
     Examples:
       >>> problem = jaxvr.logistic([[1.0], [2.0], [-1.0], [0.5]], [1, 1, 0, 0], l2=0.1)
@@ -63,7 +65,7 @@ def solve(
       >>> print(result.status.name, f"{result.params.coef[0]:.2f}")
       converged 1.05
     """
-    task = as_task(problem, method, tol, max_epochs, record, record_every)
+    task = as_task(problem, method, tol, max_epochs, record, record_every, timed)
     checks.require_choice("progress", progress, (None, False, True))
     init = as_init(problem, init)
     if state is not None:
@@ -73,18 +75,25 @@ def solve(
     if staging.must_trace(task, init, key := as_key(key), state):
         return frames.name_result(solve_traced(task, init, key, state), problem)
 
-    with staging.eagerly():
-        init = staging.fetch(init if state is None else state.params)
-        stepper = bind(task.method, task.problem, init)
+    def run_eagerly() -> Result:
+        start = staging.fetch(init if state is None else state.params)
+        stepper = clocked(task, bind(task.method, task.problem, start))
         if state is None:
-            run = loop.start(task, stepper, init, sampling.key_words(key))
+            run = loop.start(task, stepper, start, sampling.key_words(key))
         else:
             run = resume_eagerly(task, stepper, state)
-        result = loop.finish(task, stepper, advance_eagerly(task, stepper, run, progress))
+        return loop.finish(task, stepper, advance_eagerly(task, stepper, run, progress))
+
+    with staging.eagerly():
+        result = timing.once_compiled(run_eagerly) if timed else run_eagerly()
     status, result = result.status, staging.to_device(result)
     if status != Status.converged and (task.tol != 0 or status == Status.diverged):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return frames.name_result(result, problem)
+
+
+def clocked(task: loop.Task, stepper: Any) -> Any:
+    return timing.Timed(stepper) if task.timed else stepper
 
 
 def resume_eagerly(task: loop.Task, stepper: Any, state: State) -> loop.Run:
@@ -115,6 +124,8 @@ def advance_eagerly(
 
 def solve_traced(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:
     """One XLA program, whose derivatives come from the solution alone."""
+    if task.timed:
+        raise ValueError("timed needs a clock, so it cannot be used under jit, vmap or grad")
     problem = finite_sum.with_captured_values(task.problem, init if state is None else state.params)
     result = _run(*lax.stop_gradient((tree.replace(task, problem=problem), init, key, state)))
     params, value = implicit.solution(problem, result.params, result.value)
@@ -148,7 +159,13 @@ def as_init(problem: Problem, init: Any) -> PyTree:
 
 
 def as_task(
-    problem: Any, method: Any, tol: Any, max_epochs: Any, record: Any, record_every: Any
+    problem: Any,
+    method: Any,
+    tol: Any,
+    max_epochs: Any,
+    record: Any,
+    record_every: Any,
+    timed: Any = False,
 ) -> loop.Task:
     if not isinstance(problem, Problem):
         raise TypeError(
@@ -168,6 +185,7 @@ def as_task(
         raise TypeError(
             f"record must be a function of (params, state), not {type(record).__name__}"
         )
+    checks.require_choice("timed", timed, (False, True))
     tol = checks.as_positive("tol", tol, zero=True)
     problem = devices.let_compiler_partition(problem)
     return loop.Task(
@@ -177,6 +195,7 @@ def as_task(
         constants.as_pytree(record),
         record_every,
         max_epochs,
+        bool(timed),
     )
 
 

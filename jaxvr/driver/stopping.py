@@ -29,6 +29,7 @@ class Status(enum.IntEnum):
     max_epochs = 1
     stalled = 2
     diverged = 3
+    unbounded = 4
 
 
 @pytree
@@ -41,7 +42,9 @@ class Monitor:
     value: Array
     gradient_norm: Array
     gap_per_gradient_norm: Array  # The last epochs' progress implies this ratio,
-    underestimate: Array  # and certificates have found it too low by this factor.
+    underestimate: (
+        Array  # and certificates have found it too low by this factor; ∞ if they are blind.
+    )
     best_value: Array
     best_gradient_norm: Array
     idle: Array  # So many epochs have passed since either best improved.
@@ -88,7 +91,7 @@ def test(
       monitor: as the epoch before left it.
       certify: from whether a bound is due and what it must show, to that bound.
       tol: the share of f₀ − f* that may remain.
-      polish: whether to go on until the gap is also that share of f* − the loss of a perfect fit.
+      polish: whether to go on until the gap is also that share of `report.finer`.
       last: whether no epoch may follow.
       live: whether the lane is still running.
     """
@@ -96,9 +99,10 @@ def test(
     estimate = 4 * monitor.underestimate * monitor.gap_per_gradient_norm * report.gradient_norm
     bound, gained = _free_bound(report), monitor.null_value - report.value
     finite = xp.isfinite(report.value + report.gradient_norm * 0)
-    stalled = (tol > 0) & (monitor.idle >= _PATIENCE)
+    blind = xp.isinf(monitor.underestimate)
+    stalled = (tol > 0) & (monitor.idle >= xp.where(blind, _POLISHING_PATIENCE, _PATIENCE))
     target = xp.maximum(tol * xp.maximum(gained, report.noise), monitor.resolution - xp.abs(gained))
-    polished = xp.maximum(tol * xp.maximum(report.room, report.noise), 64 * report.rounding)
+    polished = xp.maximum(tol * xp.maximum(report.finer, report.noise), 64 * report.rounding)
     polish = polish & ~(last | (monitor.idle >= _POLISHING_PATIENCE))
     target = xp.where(polish, xp.fmin(target, polished), target)
 
@@ -107,7 +111,7 @@ def test(
     due = live & finite & (bound > target) & (closing | ((tol > 0) & (estimate <= target)))
     before_rounding = xp.maximum(xp.sqrt(target) - xp.sqrt(report.rounding), 0) ** 2
     gap = certify(due, Request(before_rounding, closing))
-    upper = xp.fmin(add_gaps(gap.upper, report.rounding), bound)
+    upper = xp.fmin(add_gaps(xp.where(blind, xp.inf, gap.upper), report.rounding), bound)
 
     # Between certificates, and with no duality gap to show, the history holds the estimate.
     guessed = ~closing & xp.isinf(xp.fmin(report.duality_gap, gap.upper))
@@ -119,7 +123,7 @@ def test(
     monitor = tree.replace(
         monitor,
         residual=residual,
-        underestimate=monitor.underestimate * factor,
+        underestimate=xp.where(gap.blind, xp.inf, monitor.underestimate * factor),
         passes=monitor.passes + gap.passes,
     )
     status = xp.where(last, int(Status.max_epochs), RUNNING)
@@ -145,8 +149,10 @@ def _track(report: Report, old: Monitor) -> Monitor:
     # If the gap stays in proportion to the gradient's norm, their changes give the ratio.
     decrease, flattening = old.value - value, old.gradient_norm - norm
     telling = (decrease > 4 * report.noise) & (flattening > 0.01 * old.gradient_norm)
-    improved = (value < old.best_value - report.noise) | (norm < old.best_gradient_norm)
-    moving = improved | (value > old.best_value + report.margin)
+    improved = (value < old.best_value - report.noise - report.rounding) | (
+        norm < old.best_gradient_norm
+    )
+    moving = improved | (value > old.best_value + report.margin + 4 * report.rounding)
     return tree.replace(
         old,
         value=value,

@@ -50,6 +50,7 @@ class PlainMethod(Method[PlainState]):
     # A method with a memory need not lower f in every epoch. Its ceiling is then a running mean
     # of f, in which the past has this share (Zhang and Hager's non-monotone rule).
     leniency: ClassVar[float] = 0.0
+    uses_snapshots: ClassVar[bool] = True  # If not, an epoch's last pass is the stopping test's.
     stepper = StagedStepper
 
     @abc.abstractmethod

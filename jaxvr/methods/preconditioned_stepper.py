@@ -110,8 +110,8 @@ class PreconditionedStepper(Stepper):
         rounding = select(ready, rounding, 0 * state.passes)
         # Classes that separate have no best fit to come near.
         null = objective.baseline.value if objective.baseline else room
-        polish = ~(objective.may_separate & (room < 1e-3 * null)) & xp.isfinite(room)
-        rest = room, norm, gap, rounding, state.passes, 0 * state.passes, polish
+        finer = select(objective.may_separate & (room < 1e-3 * null), room + xp.inf, room)
+        rest = room, norm, gap, rounding, state.passes, 0 * state.passes, finer
         return Report(state.params, point.value, point.noise, point.margin, *rest)
 
     def export(self, state: PreconditionedState) -> PreconditionedState:
@@ -180,7 +180,7 @@ class PreconditionedStepper(Stepper):
             ready, passes = staging.cond(~progress.has_preconditioner, measured, (P, gap.passes))
             # Where each epoch is Newton's step on a few coordinates, another costs less than this.
             is_gaining = is_quick & bool(plan.working_sets) & (progress.decrease > point.noise)
-            products = select(is_gaining, 0, certificate.MOST_PRODUCTS)
+            products = select(is_gaining, 0, request.products)
             found = certificate.certify(
                 objective, point, ready, request._replace(products=products)
             )

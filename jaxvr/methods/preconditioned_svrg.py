@@ -68,6 +68,12 @@ class PreconditionedSVRG(Method[PreconditionedState]):
     def follows_paths(self) -> bool:
         return self.step_size is None
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether no option is given."""
+        options = self.step_size, self.batch_size, self.inner_steps, self.preconditioner
+        return all(option is None for option in options)
+
     def plan(self, problem: Problem, init: PyTree = None) -> Plan:
         """How this method solves the problem. `finite_sum` needs `init`, for the shapes."""
         init = None if init is None else problem.as_params(init, "init")

@@ -57,7 +57,7 @@ class _Memory(NamedTuple):
 class SAGA(PlainMethod):
     inner_steps: int | None = static()
 
-    leniency = 0.8
+    leniency, uses_snapshots = 0.8, False
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
         b = self.batch(problem)

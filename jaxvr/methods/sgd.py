@@ -84,6 +84,7 @@ class SGD(PlainMethod):
     average: str = static()
 
     leniency = 1.0  # f goes up and down at the noise floor
+    uses_snapshots = False
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
         return 1 / (2 * constants.of_batch(self.batch(problem), self.by_importance)[0])

@@ -1,5 +1,6 @@
 """A method bound to a problem: all that the driver and the sweeps ask of either."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -38,7 +39,9 @@ class Report(NamedTuple):
     rounding: Array  # Rounding the parameters may add this much to any gap.
     passes: Array  # The method has taken these since the start,
     monitoring: Array  # and this report took these.
-    polish: Array  # The run aims at a gap that is small beside `room` too.
+    finer: (
+        Array  # By default the run also aims at a gap that is small beside this, if it is finite.
+    )
 
 
 class Origin(NamedTuple):
@@ -59,6 +62,7 @@ class Stepper:
 
     gap_per_gradient_norm: ClassVar[float] = 0.0
     refines: ClassVar[bool] = False  # If so, a run that stalls in float32 ends in float64.
+    always_polishes: ClassVar[bool] = False  # If so, `Report.finer` counts with any `tol`.
 
     @classmethod
     def of(cls, problem: Problem, method: Any, params: PyTree) -> Self:
@@ -79,7 +83,8 @@ class Stepper:
         r, gap = self.objective.regulariser.first_order_gap(w, grad, 1, room + snapshot.noise)
         zero = xp.zeros_like(snapshot.value)
         passes = xp.asarray(staging.fetch(getattr(state, "passes", 0)), zero.dtype)
-        rest = room, dot(r, r), gap, zero, passes, zero + monitoring, zero > 0
+        passes -= self.idle_snapshots(state)
+        rest = room, dot(r, r), gap, zero, passes, zero + monitoring, zero + xp.inf
         return Report(snapshot.params, snapshot.value, snapshot.noise, snapshot.margin, *rest)
 
     def origin(self, first: Report, null_value: Any) -> Origin:
@@ -95,11 +100,15 @@ class Stepper:
 
     def certify(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
         """A bound on the gap at the state's `params` if one is due, and else an infinite one."""
-        zero = xp.zeros_like(request.target)
-        unknown = Gap(zero, zero + xp.inf, zero)
+        unknown = Gap.unknown(xp.zeros_like(request.target))
         return staging.when(
             due, type(self)._certify, unknown, self, *self._basis(state, params), request
         )
+
+    def idle_work(self, state: Any) -> Callable[[], Any] | None:
+        """The part of an epoch that only the stopping test needs, so that it can be timed."""
+        is_idle = self.idle_snapshots(state) > 0
+        return functools.partial(_snapshot, self.problem, state.params) if is_idle else None
 
     def record(self, function: Callable, params: PyTree, state: Any) -> PyTree:
         return _call(function, params, state)
@@ -109,6 +118,15 @@ class Stepper:
         due = due & self.objective.may_separate
         w = self.objective.coordinates.from_params(params)
         return staging.cond(due, lambda: self.objective.separates(w), due)
+
+    def idle_snapshots(self, state: Any) -> Any:
+        """The passes in `state.passes` that only the stopping test needed."""
+        return 0
+
+    def is_bounded(self, true: Array) -> Array:
+        """Whether the null model's intercept is finite, as it is unless y is all of one kind."""
+        baseline = self.objective.baseline
+        return true if baseline is None else baseline.bounded
 
     def export(self, state: Any) -> Any:
         """The state as users get it, whose layout is the same in both modes."""
@@ -138,7 +156,7 @@ class Stepper:
     def _feasible(self, params: PyTree) -> Array:
         return self.objective.coordinates.from_params(self.problem.regulariser.feasible(params))
 
-    def _snapshot(self, state: Any) -> tuple[Evaluation, int]:
+    def _snapshot(self, state: Any) -> tuple[Evaluation, Any]:
         """The method's own snapshot if it keeps one, and the passes that getting it took."""
         if isinstance(snapshot := getattr(state, "snapshot", None), Evaluation):
             return staging.fetch(tree.replace(snapshot, memory=None)), 0
@@ -159,7 +177,8 @@ class Stepper:
         rounding = certificate.rounding_gap(
             objective, point, staging.fetch(preconditioner.diagonal)
         )
-        return Gap(gap.lower, certificate.add_gaps(gap.upper, rounding), gap.passes + passes + 1)
+        upper = certificate.add_gaps(gap.upper, rounding)
+        return gap._replace(upper=upper, passes=gap.passes + passes + 1)
 
 
 @pytree
@@ -168,6 +187,13 @@ class StagedStepper(Stepper):
 
     def init(self, params: PyTree, key: Array) -> Any:
         return self.method.init(self.problem, self._or_null(params), key)
+
+    def idle_snapshots(self, state: Any) -> Any:
+        return 0 if self.method.uses_snapshots else state.epochs.astype(state.passes.dtype)
+
+    def _snapshot(self, state: Any) -> tuple[Evaluation, Any]:
+        idle = (state.epochs > 0) & (not self.method.uses_snapshots)
+        return super()._snapshot(state)[0], idle.astype(state.passes.dtype)
 
     def adopt(self, state: Any) -> Any:
         state = staging.fetch(state)

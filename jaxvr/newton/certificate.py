@@ -31,6 +31,11 @@ class Gap(NamedTuple):
     lower: Array
     upper: Array
     passes: Array
+    blind: Array  # The data has directions that its precision cannot resolve, so no bound holds.
+
+    @staticmethod
+    def unknown(zero: Array) -> "Gap":
+        return Gap(zero, zero + xp.inf, zero, zero > 0)
 
 
 class Request(NamedTuple):
@@ -55,11 +60,11 @@ def certify(
         # any gap. Then bound the gap of the problem without it, and add what it still costs.
         relaxed = staging.cond(escapes, lambda: objective.evaluate(point.w, rows), relaxed)
         upper = select(escapes, zero + xp.inf, gap.upper + dropped)
-        gap = Gap(gap.lower + dropped, upper, old.passes + gap.passes + escapes)
+        gap = Gap(gap.lower + dropped, upper, old.passes + gap.passes + escapes, gap.blind)
         return relaxed, gap, count + 1, escapes
 
     zero = xp.zeros_like(point.value)
-    start = (point, Gap(zero, zero, zero), zero, zero == 0)
+    start = (point, Gap.unknown(zero), zero, zero == 0)
     return staging.while_loop(lambda c: c[3] & (c[2] < _MOST_RELAXATIONS), attempt, start)[1]
 
 
@@ -76,7 +81,7 @@ def certify_by_sample(
     hessian = objective.sample(point, batch)
     gap, _, escapes = _bound(objective, point, hessian, preconditioner, request, inflation)
     upper = select(escapes, gap.upper + xp.inf, gap.upper)
-    return Gap(gap.lower, upper, gap.passes * (len(batch.rows) / objective.sizes[0]))
+    return gap._replace(upper=upper, passes=gap.passes * (len(batch.rows) / objective.sizes[0]))
 
 
 def rounding_gap(objective: Objective, point: Point, diagonal: Array) -> Array:
@@ -121,9 +126,11 @@ def _bound(
     )
     # The gradient's own rounding error counts for most along the flattest direction.
     upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
-    unbounded = xp.isnan(upper) | objective.is_blurred(point, diagonal)
-    upper = select(unbounded, decrease + xp.inf, upper)
-    return Gap(decrease, upper, solution.products + passes), rows, escapes
+    # Once directions this flat appear, float32 gives flatter ones no gradient at all.
+    blind = (flattest < objective.eps) & (objective.eps > 1e-10)
+    blind |= objective.is_blurred(point, diagonal)
+    upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
+    return Gap(decrease, upper, solution.products + passes, blind), rows, escapes
 
 
 def _newton_step(
@@ -157,7 +164,13 @@ def _newton_step(
             return ~enough & hopeful(new.kept) & (new.products < most)
 
         def precondition(r: Array) -> Array:
-            return masked(free, quadratic.precondition(masked(free, r)))
+            r = masked(free, r)
+            if not objective.shape.separate:
+                return masked(free, quadratic.precondition(r))
+            # Where each output has one such coordinate, the diagonal is their whole Hessian.
+            lone = unpenalised_only & (free.sum(axis=1) <= 1).all()
+            by_diagonal = r / quadratic.diagonal
+            return staging.cond(~lone, lambda: masked(free, quadratic.precondition(r)), by_diagonal)
 
         new = conjugate_gradients.minimise(
             quadratic._replace(precondition=precondition),

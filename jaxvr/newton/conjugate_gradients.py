@@ -107,7 +107,9 @@ def minimise(
 
     start, zero = measured(start), xp.zeros_like(start.decrease)
     shape = max(1, min(start.step.size, _MOST_REMEMBERED // start.step.size)), *start.step.shape
-    none = _Directions(*(staging.zeros(shape, zero.dtype) for _ in range(2)), xp.int32(0))
+    none = _Directions(
+        staging.zeros(shape, zero.dtype), staging.zeros(shape, zero.dtype), xp.int32(0)
+    )
     first = _Carry(Solution(start, zero, zero + xp.nan, zero + xp.inf), start, none, zero)
     return staging.while_loop(
         lambda carry: xp.isnan(carry.solution.blocked_by) & go_on(carry.solution), iterate, first

@@ -184,6 +184,12 @@ class GeneralObjective(Objective):
     def dual_point(self, hessian: GeneralHessian, step: Array, inflation: Any) -> tuple:
         return _dual_point(hessian, step, inflation)
 
+    def scores(self, point: Point, rows: Array) -> Array:
+        weights = take(self.terms.problem.row_weights(point.w.dtype), rows) / self.n
+        return jax.vmap(self.terms.grad, (None, 0, 0))(point.w, rows[:, None], weights[:, None])[
+            :, 0
+        ]
+
     def is_blurred(self, point: Point, diagonal: Array) -> Array:
         is_single = self.eps > np.finfo(np.float64).eps
         return blurring.in_data(self.terms.problem.data) if is_single else xp.zeros((), bool)

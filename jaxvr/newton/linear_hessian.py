@@ -28,6 +28,7 @@ class Predictions(OnDevice):
     z: Array
     derivative: Any
     error: Any  # This is the rounding in z, as a multiple of that in predicting afresh.
+    losses: Any = None  # This is each output's mean loss, if they are separate.
 
 
 @pytree
@@ -145,6 +146,18 @@ class LinearHessian(Hessian):
         parts = [jnp.pad(a, (0, -size % count)).reshape(count, -1) for a in (batch.rows, weights)]
         zeros = jnp.zeros((dim, dim), weights.dtype)
         return lax.scan(lambda total, part: (total + of_rows(*part), None), zeros, parts)[0]
+
+    def whole(self, observed: bool) -> Array:
+        model, loss = self.design.model, self.design.model.row_loss
+        curvature = loss.curvature if observed else loss.information  # type: ignore[attr-defined]
+        weights, rows = (
+            model.weigh(curvature(self.rows.z, model.y)) / model.n,
+            Batch(jnp.arange(model.n)),
+        )
+        positive = self.gram(jnp.maximum(weights, 0), rows, weights.dtype)
+        if loss.convex:
+            return positive
+        return positive - self.gram(jnp.maximum(-weights, 0), rows, weights.dtype)
 
     def times(self, curvatures: Array, vectors: Array) -> Array:
         return self.design.rmatvec(curvatures[:, None] * self.design.matvec(vectors))

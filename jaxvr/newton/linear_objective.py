@@ -44,7 +44,9 @@ class LinearObjective(Objective):
         """The objective. `start` helps to find the null model, if the loss has a domain."""
         (n, d), regulariser = problem.X.shape, staging.fetch(problem.regulariser)
         # What stages never read is dropped, so that it does not tell their programs apart.
-        model = tree.replace(problem, regulariser=Regulariser(None), narrowed=False)
+        model = tree.replace(
+            problem, regulariser=Regulariser(None), narrowed=False, total_weight=None
+        )
         origin, shape = None, padding.rounded_shape(problem)
         if problem.fit_intercept:
             model, origin = tree.replace(model, X=model.X.unshifted), model.X.origin
@@ -80,8 +82,22 @@ class LinearObjective(Objective):
         return LinearObjective(
             coordinates,
             flat,
-            Baseline(w, null.value, null.floor, null.resolution, rows if is_zero else None),
-            Shape(shape[0], first + shape[1], len(w), entries + shape[0], layout),
+            Baseline(
+                w,
+                null.value,
+                null.floor,
+                null.resolution,
+                null.bounded.all(),
+                rows if is_zero else None,
+            ),
+            Shape(
+                shape[0],
+                first + shape[1],
+                len(w),
+                entries + shape[0],
+                layout,
+                problem.row_loss.separate_outputs,
+            ),
             sizes=(n, first + d),
             eps=float(np.finfo(dtype).eps),
             design=design,
@@ -154,8 +170,11 @@ class LinearObjective(Objective):
 
     def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
         # Reading the data is worth it only if some coefficient has no l2 to speak of.
-        matters = _has_weak_l2(hessian.l2, diagonal, self.eps, self.coordinates.first)
-        return staging.cond(matters, lambda: _like(diagonal, hessian.own_diagonal()), diagonal)
+        matters = _has_weak_l2(self.regulariser, diagonal, self.eps, self.coordinates.first)
+        diagonal = staging.cond(matters, lambda: _like(diagonal, hessian.own_diagonal()), diagonal)
+        if self.shape.separate and self.coordinates.first:
+            return _with_intercepts(diagonal, hessian.curvatures())
+        return diagonal
 
     def uncentred(self, diagonal: Array, point: Point) -> Array:
         return _uncentred(diagonal, point.curvature, self.coordinates.centre)
@@ -168,6 +187,11 @@ class LinearObjective(Objective):
         suspect = suspect & (X.dtype == np.float32)
         check = functools.partial(blurring.in_matrix, X, self.sizes[0], centre is not None)
         return staging.cond(suspect, check, suspect)
+
+    def scores(self, point: Point, rows: Array) -> Array:
+        design = self.design.subset(Batch(rows))
+        slopes = design.model.weigh(take(point.rows.derivative, rows)).reshape(len(rows), -1, 1)
+        return (slopes * design.to_dense()[:, None]).reshape(len(rows), -1) / self.n
 
     def identified(self, v: LinearParams) -> LinearParams:
         if not self.design.model.row_loss.shift_invariant:
@@ -278,10 +302,13 @@ def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
     some, *parts = targets.every(stride, z, derivative, values)
     curvature = jnp.abs(loss.curvature(parts[0], some.y))
     terms = (
-        jnp.abs(parts[2]) + _by_row(jnp.abs(parts[1] * parts[0])),
+        _by_row(jnp.abs(parts[2])) + _by_row(jnp.abs(parts[1] * parts[0])),
         _by_row(curvature),
         _by_row(parts[1] ** 2),
     )
+    if loss.separate_outputs:
+        losses = targets.weigh(values).mean(axis=0)
+        return losses.sum(), some.means(*terms), Predictions(z, derivative, None, losses)
     if stride > 1:
         return targets.mean(values), some.means(*terms), Predictions(z, derivative, None)
     means = some.means(*terms, values)
@@ -326,8 +353,19 @@ def _separates(design: Design, rows: Predictions) -> Array:
 
 
 @light
-def _has_weak_l2(l2: Array, diagonal: Array, eps: float, first: int) -> Array:
-    return ((l2 < eps * diagonal) & (xp.arange(l2.shape[1]) >= first)[None]).any()
+def _has_weak_l2(
+    regulariser: regularisers.Smooth, diagonal: Array, eps: float, first: int
+) -> Array:
+    l2 = regulariser.l2
+    weak = regulariser.unpenalised | ((l2 > 0) & (l2 < eps * diagonal))
+    return (weak & (xp.arange(l2.shape[1]) >= first)[None]).any()
+
+
+@light
+def _with_intercepts(diagonal: Array, curvatures: Array) -> Array:
+    """A row for each output, with the exact entry of its intercept."""
+    exact = curvatures.sum(axis=1, keepdims=True)
+    return xp.where((xp.arange(diagonal.shape[1]) == 0)[None] & (exact > 0), exact, diagonal)
 
 
 @light

@@ -53,6 +53,7 @@ class Baseline(NamedTuple):
     value: Array  # It is not finite if the loss is not, at every constant that was tried.
     floor: Array  # This is the loss of a perfect fit, or −∞ if that is not known.
     resolution: Array  # A smaller decrease than this is lost in rounding the predictions.
+    bounded: Array  # The best intercept is finite.
     rows: Any
 
 
@@ -110,6 +111,10 @@ class Hessian(OnDevice, abc.ABC):
     def secant(self, moved: Array, batch: Batch) -> Array:
         """The change in a batch's gradient, when the point moves: SVRG's correction."""
 
+    def whole(self, observed: bool) -> Array:
+        """The loss's Hessian for one output. Unless `observed`, y is as the model expects."""
+        return self.gram(self.curvatures()[0], None, self.l2.dtype)
+
     def around(self, solve: Any, v: Array, diagonal: Array) -> Array:
         """`solve(v)`, corrected for what is known of the Hessian beyond its diagonal blocks."""
         return solve(v)
@@ -163,6 +168,10 @@ class Objective(abc.ABC):
           Σᵢ inflationᵢ·stepᵀHᵢ·step; the memory of a point without the examples that this would
           drive to infinity; whether there are any; and the passes taken.
         """
+
+    @abc.abstractmethod
+    def scores(self, point: Point, rows: Array) -> Array:
+        """Each of these rows' part in the loss's gradient, flattened."""
 
     def current_diagonal(self, hessian: Any, diagonal: Array) -> Array:
         """The Hessian's diagonal, where a bound may rest on it; `diagonal` is an earlier one."""

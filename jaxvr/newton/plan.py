@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     outputs: int
     entries: int  # One pass over the data for one output costs as much as reading these.
     layout: str  # "dense" or "sparse" for a linear model, and otherwise "general".
+    separate: bool = False  # The outputs are separate problems.
 
     @property
     def is_sparse(self) -> bool:
@@ -39,7 +40,8 @@ class Plan:
       rows: the number of examples.
       preconditioner: the kind of P: one of `PRECONDITIONERS`, or a class of your own.
       step: "smooth", "piecewise", "groups", "ball", "simplex" or "prox", as the penalty declares.
-      blocks: P has one "joint" block for all outputs, one for "each", or one that is "shared".
+      blocks: P has one "joint" block for all outputs, one for "each", or one that is "shared",
+        which for l2 alone is "rescaled" to fit each output.
       sample: the rows from which a "sampled" P is built.
       by_leverage: whether they are drawn by leverage from the start, rather than evenly.
       rank: that of a "nystrom" sketch.
@@ -67,7 +69,7 @@ class Plan:
     def is_factored(self) -> bool:
         """Whether P is a matrix from the start, and no two outputs share a block."""
         dense = self.preconditioner in ("cholesky", "sampled")
-        return dense and not self.deferred and self.blocks != "shared"
+        return dense and not self.deferred and self.blocks in ("joint", "each")
 
     @property
     def is_whole(self) -> bool:
@@ -94,23 +96,19 @@ def choose(
     inner_steps: int | None = None,
 ) -> Plan:
     """The plan. The last three arguments override it."""
-    n, dim, outputs, entries, layout = shape
+    n, dim, outputs, entries, layout, separate = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
     affordable = min(n // 4, 96 * dim, 32 * entries // dim**2)
     ample = min(n // 16, 8 * entries // dim**2, _MOST_SAMPLED // dim)
-    sample = min(n, max(8 * dim, 2000, affordable, ample))
+    for_all = min(n // 2, 16 * outputs * entries // dim**2) * (separate and step == "smooth")
+    sample = min(n, max(8 * dim, 2000, affordable, ample, for_all))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
     kind = preconditioner or _preconditioner(shape, step)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):
         raise ValueError('preconditioner="woodbury" needs a dense X and no penalty but l2')
 
-    blocks = "joint" if outputs == 1 else "shared"
-    if outputs > 1 and kind == "cholesky" and _is_small_jointly(shape):
-        blocks = "joint"
-    elif outputs > 1 and kind in ("cholesky", "sampled") and outputs <= 64:
-        blocks = "each" if outputs * dim**2 <= _MOST_BLOCK_ENTRIES else "shared"
-
-    count = {"joint": outputs**2, "each": outputs, "shared": 1}[blocks]
+    blocks = _blocks(shape, step, kind)
+    count = {"joint": outputs**2, "each": outputs}.get(blocks, 1)
     work = {
         "cholesky": count * (n + 2 * dim) * dim**2 / _PRODUCTS_PER_READ,
         "sampled": count * (sample + 2 * dim) * dim**2 / _PRODUCTS_PER_READ,
@@ -119,11 +117,11 @@ def choose(
     }.get(kind, 0)
     cost = 1 + work / (entries * outputs**0.5 + 2e5)
     deferred = cost > _WORTH_DEFERRING and (step == "smooth" or kind == "nystrom")
-    deferred &= preconditioner is None and (blocks != "joint" or outputs == 1)
+    deferred &= preconditioner is None and not separate and (blocks != "joint" or outputs == 1)
 
     size = batch_size or max(256, n // (16 if accelerator else 1024), dim * max(3, outputs // 4))
     pays = kind == "sampled" and not deferred and layout != "sparse" and n >= max(4 * size, 4000)
-    pays &= accelerator or sample < _SMALL_SAMPLE * dim
+    pays &= (accelerator or sample < _SMALL_SAMPLE * dim) and not separate
     batches = None
     if (pays and step in ("smooth", "piecewise")) or batch_size or inner_steps:
         batches = inner_steps or int(min(max(0.6 * n / size, 8), 128)), size
@@ -148,19 +146,28 @@ def choose(
 
 
 def _preconditioner(shape: Shape, step: str) -> str:
-    n, dim, outputs, entries, layout = shape
-    if step == "smooth" and layout == "dense" and max(200, 2 * n) < dim and n <= _MOST_FACTORED:
+    n, dim, outputs, entries, layout, separate = shape
+    is_wide = layout == "dense" and max(200, 2 * n) < dim and n <= _MOST_FACTORED
+    if step == "smooth" and is_wide and not separate:
         return "woodbury"
     most = _MOST_FACTORED if step == "smooth" else _MOST_FACTORED // 2
     if dim > _ALWAYS_FACTOR and not (dim <= most and dim**2 <= 4 * entries):
-        return "nystrom"
+        return "diagonal" if separate else "nystrom"
     small = layout != "general" and n * (outputs * dim) ** 2 <= _SMALL_GRAM
     return "cholesky" if n <= 2 * max(8 * dim, 2000) or small else "sampled"
 
 
-def _is_small_jointly(shape: Shape) -> bool:
-    count = shape.outputs * shape.dim
-    return max(shape.n, 2 * count) * count**2 <= 8 * _SMALL_GRAM
+def _blocks(shape: Shape, step: str, kind: Any) -> str:
+    n, dim, outputs, _, _, separate = shape
+    is_small = max(n, 2 * outputs * dim) * (outputs * dim) ** 2 <= 8 * _SMALL_GRAM
+    if outputs == 1 or (kind == "cholesky" and is_small and not separate):
+        return "joint"
+    if kind not in ("cholesky", "sampled"):
+        return "each" if separate else "shared"
+    affordable = outputs <= 64 and outputs * dim**2 <= _MOST_BLOCK_ENTRIES
+    if step == "smooth" and (separate or not affordable):
+        return "rescaled"
+    return "each" if affordable else "shared"
 
 
 def _working_sets(shape: Shape) -> tuple[int, ...]:

@@ -62,7 +62,8 @@ class Policy(NamedTuple):
         stale |= drifted & self.wants_exact_step  # That takes many products with P.
         if plan.deferred:
             unseen = (point.curvature == 0) & (progress.age > refreshed + 3)
-            waiting = (drifted & (progress.age > refreshed // 3)) | unseen | self.is_worth_building
+            drifted &= (progress.age > refreshed // 3) & (progress.slow | (not plan.working_sets))
+            waiting = drifted | unseen | self.is_worth_building
             stale = select(P.is_built, stale, waiting)
         return stale | ~progress.has_preconditioner
 

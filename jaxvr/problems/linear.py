@@ -37,6 +37,7 @@ class LinearModel(Problem):
     fit_intercept: bool = static()
     narrowed: bool = static()
     usable: Array | None = None
+    total_weight: Array | None = None  # This is the sum of the weights as they were given.
 
     difference_cost, has_null_model = 1, True
 

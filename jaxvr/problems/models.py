@@ -1,4 +1,4 @@
-"""The linear models that users build, and the checks on their input.
+"""The linear models that users build, and the checks on their targets.
 
 Each minimises the weighted mean of a loss of z = Xw + intercept + offset,
 plus (l2/2)‖w‖² + l1‖w‖₁ + penalty(w).
@@ -10,15 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvr import checks, constants, frames, matrices, narrowing, staging
+from jaxvr import checks, constants, staging
 from jaxvr.checks import Array
-from jaxvr.penalties import Box, box
 from jaxvr.problems import closures, losses
+from jaxvr.problems.building import build
 from jaxvr.problems.linear import LinearModel
-from jaxvr.problems.regulariser import Regulariser, as_regulariser
-
-# From the targets and which rows count (None for all), the loss and the targets in its coding.
-_Encode = Callable[[Array, Array], tuple[losses.Loss, Array]]
+from jaxvr.problems.regulariser import as_regulariser
 
 
 def least_squares(
@@ -51,7 +48,7 @@ def least_squares(
       >>> print(f"{coef[0]:.2f} {intercept:.2f}")
       2.00 1.00
     """
-    return _build(
+    return build(
         lambda y, _: (losses.Squared(), y),
         X,
         y,
@@ -72,23 +69,31 @@ def logistic(
     offset: Any = None,
     intercept: bool = False,
 ) -> LinearModel:
-    """Logistic regression, with the loss log(1 + exp(−yz)) for y = ±1.
+    """Logistic regression, with the loss log(1 + exp(z)) − yz for y from 0 to 1.
 
-    The labels may be {0, 1}, {−1, 1} or booleans. The other arguments are as in `least_squares`.
+    y may hold the labels {0, 1}, {−1, 1} or booleans. It may also hold proportions, with their
+    numbers of trials as `weights`. The other arguments are as in `least_squares`.
     """
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
         xp = checks.namespace(y, counts)
-        valid = ((y == 1) | (y == 0) | ~counts).all() | ((abs(y) == 1) | ~counts).all()
-        if not staging.is_traced(valid) and not valid:
+        y = xp.where(((abs(y) == 1) | ~counts).all(), y > 0, y)
+        valid = (((y >= 0) & (y <= 1)) | ~counts).all()
+        if staging.is_traced(valid):
+            return losses.Binomial(), xp.where(valid, y, np.nan)
+        if not valid:
+            row = np.argmax(((y < 0) | (y > 1)) & counts)
             raise ValueError(
-                f"y must hold the labels {{0, 1}}, {{-1, 1}} or booleans, but it holds "
-                f"{_labels(y[counts])}. For more than two classes, use jaxvr.multinomial."
+                f"y must hold the labels {{0, 1}}, {{-1, 1}}, booleans or proportions, but it "
+                f"holds {_labels(y[counts])}; see row {row}. For more than two classes, use "
+                "jaxvr.multinomial."
             )
+        if ((y > 0) & (y < 1) & counts).any():
+            return losses.Binomial(), y
         _require_two_classes(y, counts, intercept)
-        return losses.Logistic(), xp.where(valid, xp.where(y > 0, 1.0, -1.0), np.nan)
+        return losses.Logistic(), y
 
-    return _build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def multinomial(
@@ -125,7 +130,7 @@ def multinomial(
         _require_two_classes(y, counts, intercept)
         return losses.Multinomial(count), y
 
-    return _build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def poisson(
@@ -146,14 +151,81 @@ def poisson(
     """
     links = {"log": losses.Poisson(), "softplus": losses.SoftplusPoisson()}
     checks.require_choice("link", link, links)
+    encode = _non_negative(links[link], "counts", intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+
+
+def negative_binomial(
+    X: Any,
+    y: Any,
+    l2: Any = 0.0,
+    l1: Any = 0.0,
+    penalty: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = False,
+    dispersion: Any = 1.0,
+) -> LinearModel:
+    """Regression for counts whose variance is μ + dispersion·μ², with the mean μ = exp(z).
+
+    `dispersion` is given, not fitted. The other arguments are as in `least_squares`.
+    """
+    loss = losses.NegativeBinomial(checks.as_positive("dispersion", dispersion))
+    encode = _non_negative(loss, "counts", intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+
+
+def gamma(
+    X: Any,
+    y: Any,
+    l2: Any = 0.0,
+    l1: Any = 0.0,
+    penalty: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = False,
+) -> LinearModel:
+    """Regression for positive amounts, with the loss y/μ + log μ and the mean μ = exp(z).
+
+    The variance is in proportion to μ². The arguments are as in `least_squares`.
+
+    Examples:
+      >>> coef, _ = jaxvr.solve(jaxvr.gamma([[1.0], [2.0]], [2.0, 4.0])).params
+      >>> print(f"{jax.numpy.exp(coef[0]):.2f}")
+      2.00
+    """
 
     def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        y = checks.require_rows("y", y, (y >= 0) | ~counts, "hold non-negative counts")
-        if intercept and not staging.is_traced((y, counts)) and not y[counts].any():
-            raise ValueError("y is 0 in every row, so the best intercept is minus infinity")
-        return links[link], y
+        rule = "be positive (jaxvr.tweedie allows zeros)"
+        return losses.Gamma(), checks.require_rows("y", y, (y > 0) | ~counts, rule)
 
-    return _build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+
+
+def tweedie(
+    X: Any,
+    y: Any,
+    l2: Any = 0.0,
+    l1: Any = 0.0,
+    penalty: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = False,
+    power: float = 1.5,
+) -> LinearModel:
+    """Regression for amounts that may be 0, with the mean μ = exp(z) and a variance ∝ μ^power.
+
+    `power` is from 1, which is `poisson`, to 2, which is `gamma`. The other arguments are as in
+    `least_squares`.
+    """
+    if staging.is_traced(power):
+        raise TypeError("power chooses the loss, so it cannot be traced")
+    if not 1 <= (power := checks.as_positive("power", power, zero=True)) <= 2:
+        raise ValueError(f"power must be from 1 to 2, not {power:g}")
+    if power in (1, 2):
+        return (poisson if power == 1 else gamma)(X, y, l2, l1, penalty, weights, offset, intercept)
+    encode = _non_negative(losses.Tweedie(power), "amounts", intercept)
+    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def linear_model(
@@ -194,106 +266,19 @@ def linear_model(
         function, captured = closures.hoist(constants.as_pytree(loss), z, row)
         return losses.Custom(function, (captured,) if captured else ()), y
 
-    return _build(
+    return build(
         encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept, wide_targets=True
     )
 
 
-def _build(
-    encode: _Encode,
-    X: Any,
-    y: Any,
-    regulariser: Regulariser,
-    weights: Any,
-    offset: Any,
-    intercept: bool,
-    wide_targets: bool = False,
-) -> LinearModel:
-    given, X = X, matrices.as_input(X)
-    if len(X.shape) != 2:
-        raise ValueError(
-            f"X must have shape (n, d), not {X.shape}; one feature is X.reshape(-1, 1)"
-        )
-    checks.require_choice("intercept", intercept, (False, True))
-    (n, d), dtype = X.shape, checks.float_dtype(X.dtype)
-    if n == 0 or d + intercept == 0:
-        raise ValueError(f"X has no {'columns' if n else 'rows'}: its shape is {X.shape}")
+def _non_negative(loss: losses.Loss, kind: str, intercept: bool) -> Callable:
+    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
+        y = checks.require_rows("y", y, (y >= 0) | ~counts, f"hold non-negative {kind}")
+        if intercept and not staging.is_traced((y, counts)) and not y[counts].any():
+            raise ValueError("y is 0 in every row, so the best intercept is minus infinity")
+        return loss, y
 
-    weights = checks.as_weights(weights, n, dtype)
-    counts = np.ones(n, bool) if weights is None else weights != 0
-    y = checks.as_array("y", y)
-    if not (wide_targets and y.ndim > 1 and len(y) == n and y.shape[1:] != (1,)):
-        y = checks.as_column("y", y, n)
-    loss, y = encode(_clean("y", y, weights, dtype), counts)
-    outputs = loss.outputs
-    if offset is not None:
-        offset = _clean("offset", _as_offset(offset, (n, *outputs)), weights, dtype)
-    regulariser = _fitted_to(regulariser, (d, *outputs), dtype)
-
-    frames.require_preserved("X", given, X, dtype, weights, narrowing.FEATURE_SHARE)
-    matrix, finite = matrices.as_matrix(X, weights)
-    sound = checks.require_finite_rows("X", finite, weights)
-    y = checks.namespace(y, sound).where(sound, y, np.nan).astype(dtype)
-    y, weights, offset, regulariser = jax.device_put((y, weights, offset, regulariser))
-    narrowed = X.dtype == np.float64 and dtype == np.float32
-    problem = LinearModel(matrix, y, weights, offset, regulariser, loss, bool(intercept), narrowed)
-    return frames.with_columns(problem, frames.labels(given))
-
-
-def _clean(name: str, rows: Array, weights: Array | None, dtype: np.dtype) -> Array:
-    """The array in `dtype`, with 0 for whatever is not finite in a row of weight 0."""
-    narrowing.require_preserved(name, rows, dtype, weights)
-    xp = checks.namespace(rows, weights)
-    with np.errstate(over="ignore"):
-        rows = xp.asarray(rows).astype(dtype)
-    sound = checks.require_finite_rows(name, checks.finite_rows(rows), weights)
-    if weights is not None:
-        rows = xp.where(xp.abs(rows) < np.finfo(dtype).max, rows, 0)
-    return xp.where(sound, rows, np.nan) if staging.is_traced(sound) else rows
-
-
-def _as_offset(offset: Any, shape: tuple[int, ...]) -> Array:
-    offset = checks.as_array("offset", offset)
-    if offset.ndim == 0:
-        return checks.namespace(offset).broadcast_to(offset, shape)
-    if len(shape) == 1:
-        return checks.as_column("offset", offset, shape[0])
-    if offset.shape != shape:
-        raise ValueError(f"offset must have shape {shape}, not {offset.shape}")
-    return offset
-
-
-def per_coefficient(name: str, x: Any, shape: tuple[int, ...]) -> Array:
-    """A strength or a bound, shaped to broadcast against coefficients of this shape.
-
-    A vector is always one for each feature, even if there are as many classes.
-    """
-    array = checks.as_array(name, getattr(x, "coef", x))
-    if array.shape == shape[:1]:
-        return array.reshape(shape[:1] + (1,) * len(shape[1:]))
-    if array.shape not in ((), shape) and not (
-        array.ndim == len(shape) == 2 and array.shape in ((shape[0], 1), (1, shape[1]))
-    ):
-        each = f", or {shape}, one for each coefficient" * (len(shape) > 1)
-        raise ValueError(
-            f"{name} must be a number or have shape {shape[:1]}, one for each feature{each}; "
-            f"but {name} has shape {array.shape}"
-        )
-    return array
-
-
-def _fitted_to(regulariser: Regulariser, shape: tuple[int, ...], dtype: np.dtype) -> Regulariser:
-    def fitted(name: str, strength: Any) -> Array:
-        return per_coefficient(name, strength, shape).astype(dtype)
-
-    if isinstance(penalty := regulariser.penalty, Box):
-        penalty = box(*(per_coefficient(b, getattr(penalty, b), shape) for b in ("lower", "upper")))
-    elif penalty is not None:  # so that a misfit is found here
-        jax.eval_shape(
-            lambda w: penalty.value(penalty.prox(w, 1.0)), jax.ShapeDtypeStruct(shape, dtype)
-        )
-    l1 = None if regulariser.l1 is None else fitted("l1", regulariser.l1)
-    return Regulariser(fitted("l2", regulariser.l2), l1, penalty)
+    return encode
 
 
 def _require_two_classes(y: Array, counts: Array, intercept: bool) -> None:

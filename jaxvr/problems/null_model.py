@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxvr.problems.linear_params import LinearParams, linear_params
@@ -23,6 +24,7 @@ class NullModel(NamedTuple):
     value: Array
     floor: Array  # This is the mean loss of a perfect fit.
     resolution: Array  # Rounding the predictions costs at most this.
+    bounded: Array  # Each output's best intercept is finite.
 
 
 @stage
@@ -43,8 +45,13 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
         z = jnp.broadcast_to(intercept, (model.n, *model.outputs))
         return z if offset is None else z + offset
 
+    bounded = jnp.ones(model.outputs, bool)
     if model.fit_intercept:
         intercept = loss.best_constant(model.y, model.weights)
+        if intercept is not None:
+            # In place of infinity stands an intercept that leaves no loss to speak of.
+            bounded, far = ~jnp.isinf(intercept), -2 * float(np.log(np.finfo(dtype).eps))
+            intercept = jnp.nan_to_num(intercept, posinf=far, neginf=-far)
         if intercept is None or offset is not None:
             intercept = _descend(model, constant, _first_guess(model, constant, intercept, start))
         params = params._replace(intercept=jnp.nan_to_num(intercept, posinf=0, neginf=0))
@@ -58,7 +65,7 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
     floor = model.mean(least) if jnp.ndim(least) else jnp.asarray(least, dtype)
     floor = floor if model.exact else jnp.full_like(floor, -jnp.inf)
     value = model.mean(loss.value(z, model.y)) + penalty
-    return NullModel(params, _Rows(z), value, floor, resolution)
+    return NullModel(params, _Rows(z), value, floor, resolution, bounded)
 
 
 def _first_guess(model: Any, constant: Any, known: Array | None, start: Any) -> Array:

@@ -21,6 +21,21 @@ extras.require("sklearn", "sklearn")
 
 from jaxvr.sklearn.classification import LogisticRegression  # noqa: E402
 from jaxvr.sklearn.cross_validation import LogisticRegressionCV  # noqa: E402
-from jaxvr.sklearn.regression import ElasticNet, PoissonRegressor, Ridge  # noqa: E402
+from jaxvr.sklearn.glm import GammaRegressor, PoissonRegressor, TweedieRegressor  # noqa: E402
+from jaxvr.sklearn.regression import ElasticNet, Lasso, LinearRegression, Ridge  # noqa: E402
+from jaxvr.sklearn.regression_cv import ElasticNetCV, LassoCV, RidgeCV  # noqa: E402
 
-__all__ = ["ElasticNet", "LogisticRegression", "LogisticRegressionCV", "PoissonRegressor", "Ridge"]
+__all__ = [
+    "ElasticNet",
+    "ElasticNetCV",
+    "GammaRegressor",
+    "Lasso",
+    "LassoCV",
+    "LinearRegression",
+    "LogisticRegression",
+    "LogisticRegressionCV",
+    "PoissonRegressor",
+    "Ridge",
+    "RidgeCV",
+    "TweedieRegressor",
+]

@@ -13,13 +13,15 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxvr
-from jaxvr import checks, frames
+from jaxvr import checks, frames, tree
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import default_tol
 from jaxvr.newton.padding import pad
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
+from jaxvr.problems.regulariser import as_regulariser
 
+FOLD_TOL = 1e-12  # This is the relative gap of a fit that is only there to be scored.
 _DTYPES = [np.float64, np.float32]
 # The least relative gap that is worth asking for; below it a certificate is mostly rounding.
 _POLISHED = {"float64": 1e-22, "float32": 1e-8}
@@ -131,3 +133,12 @@ def as_number(name: str, x: Any, most: float = np.inf) -> float:
 def elastic_net(strength: Any, l1_ratio: Any) -> dict[str, Any]:
     """A problem's `l2` and `l1`."""
     return {"l2": strength * (1 - l1_ratio), "l1": strength * l1_ratio}
+
+
+def penalised(problem: LinearModel, strength: float, l1_ratio: float) -> LinearModel:
+    """The problem with this l2 and l1, and the same X."""
+    regulariser = as_regulariser(
+        **elastic_net(strength, l1_ratio), penalty=problem.regulariser.penalty
+    )
+    cast = jax.tree.map(lambda leaf: leaf.astype(problem.X.dtype), regulariser)
+    return tree.replace(problem, regulariser=jax.device_put(cast))

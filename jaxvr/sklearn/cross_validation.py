@@ -3,20 +3,17 @@
 import numbers
 from typing import Any, Self
 
-import jax
 import numpy as np
 import sklearn
 from sklearn.model_selection import check_cv
 
 import jaxvr
-from jaxvr import checks, tree
+from jaxvr import checks
 from jaxvr.problems.linear import LinearModel
-from jaxvr.problems.regulariser import as_regulariser
-from jaxvr.sklearn.base import as_number, elastic_net, fitting
+from jaxvr.sklearn.base import FOLD_TOL, as_number, fitting, penalised
 from jaxvr.sklearn.classification import LinearClassifier, LogisticRegression, inverse
 from jaxvr.sklearn.scoring import as_scorer, names_classes, with_defaults
 
-_FOLD_TOL = 1e-12  # the relative gap of a fit that is only there to be scored
 # From 1.10 scikit-learn counts `class_weight` in the scores, and its default grid is of alphas.
 _AS_IN_1_10 = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10)
 
@@ -123,7 +120,7 @@ class LogisticRegressionCV(LinearClassifier):
             self.C_, self.alpha_ = self._mean_strength(c)
             self.l1_ratio_ = float(self.l1_ratios_[r].mean())
             if self.refit:
-                best = _penalised(problem, self.alpha_ / weights.sum(), self.l1_ratio_)
+                best = penalised(problem, self.alpha_ / weights.sum(), self.l1_ratio_)
                 coef, intercept, _ = self._solve(best, None)
             else:
                 coef, intercept = (a[range(len(folds)), r, c].mean(0) for a in (coefs, intercepts))
@@ -180,9 +177,9 @@ class LogisticRegressionCV(LinearClassifier):
     def _path(self, problem: LinearModel, folds: list, unit: float, l1_ratio: float) -> tuple:
         """What `_solve` returns, for each fold and each C."""
         options = self._options(problem)
-        options["tol"] = max(options["tol"], _FOLD_TOL * self.refit)
+        options["tol"] = max(options["tol"], FOLD_TOL * self.refit)
         results = jaxvr.sweep(
-            _penalised(problem, unit, l1_ratio),
+            penalised(problem, unit, l1_ratio),
             folds=folds,
             scale=self.alphas_,
             summed_loss=True,
@@ -210,10 +207,3 @@ class LogisticRegressionCV(LinearClassifier):
             with sklearn.config_context(assume_finite=True):
                 scores[r, c] = scorer(model, X, y, **given)
         return scores
-
-
-def _penalised(problem: LinearModel, strength: float, l1_ratio: float) -> LinearModel:
-    """The problem with this penalty, and the same X."""
-    regulariser = as_regulariser(**elastic_net(strength, l1_ratio), penalty=None)
-    cast = jax.tree.map(lambda leaf: leaf.astype(problem.X.dtype), regulariser)
-    return tree.replace(problem, regulariser=jax.device_put(cast))

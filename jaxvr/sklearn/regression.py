@@ -1,12 +1,12 @@
-"""Ridge, elastic-net and Poisson regression."""
+"""Least squares, with l2, l1, both or neither."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.linalg
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.metrics import d2_tweedie_score
 
 from jaxvr import checks, penalties
 from jaxvr.newton.padding import pad
@@ -31,6 +31,7 @@ class LinearRegressor(RegressorMixin, LinearEstimator):
         strength: Any,
         l1_ratio: float,
         positive: bool = False,
+        offset: Any = None,
     ) -> Self:
         X, y, weights = data
         checks.require_choice("positive", positive, (False, True))
@@ -52,6 +53,7 @@ class LinearRegressor(RegressorMixin, LinearEstimator):
                     **elastic_net(strengths[k], l1_ratio),
                     penalty=penalties.non_negative() if positive else None,
                     weights=pad(weights, padded.shape[:1]),
+                    offset=None if offset is None else pad(offset, padded.shape[:1]),
                     intercept=self.fit_intercept,
                 )
                 start = starts and LinearParams(starts.coef[k], starts.intercept[k])
@@ -169,59 +171,93 @@ class ElasticNet(MultiOutputMixin, LinearRegressor):
         return self._fit_columns(models.least_squares, data, *penalty, self.positive)
 
 
-class PoissonRegressor(LinearRegressor):
-    """Minimises the weighted mean of exp(z) − y·z, plus the penalty of `ElasticNet`.
+class Lasso(ElasticNet):
+    """`ElasticNet` with l1 alone."""
 
-    The fitted attributes are those of `Ridge`.
-
-    Args:
-      alpha: the penalty's strength.
-      l1_ratio: the share of l1 in the penalty.
-
-    Examples:
-      >>> model = jaxvr.sklearn.PoissonRegressor(alpha=0).fit([[0], [1], [2]], [1, 2, 4])
-      >>> model.predict([[3]]).round(6)
-      array([8.])
-    """
+    l1_ratio = 1.0
 
     def __init__(
         self,
-        *,
         alpha: float = 1.0,
-        l1_ratio: float = 0.0,
+        *,
         fit_intercept: bool = True,
+        positive: bool = False,
         tol: float = 1e-11,
         max_iter: int | None = None,
         solver: Any = "auto",
         random_state: Any = None,
         warm_start: bool = False,
         verbose: int = 0,
+        copy_X: bool = True,
+        precompute: Any = False,
+        selection: str = "cyclic",
     ) -> None:
         self.alpha = alpha
-        self.l1_ratio = l1_ratio
         self.fit_intercept = fit_intercept
+        self.positive = positive
         self.tol = tol
         self.max_iter = max_iter
         self.solver = solver
         self.random_state = random_state
         self.warm_start = warm_start
         self.verbose = verbose
+        self.copy_X = copy_X
+        self.precompute = precompute
+        self.selection = selection
+
+
+class LinearRegression(MultiOutputMixin, LinearRegressor):
+    """Least squares with no penalty. The fitted attributes are those of `Ridge`.
+
+    With no more rows than columns it gives the coefficients of least norm. Otherwise, if columns
+    are collinear, it gives one of the equally good fits.
+
+    Args:
+      positive: whether to keep the coefficients at or above 0.
+    """
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        positive: bool = False,
+        tol: float = 1e-11,
+        max_iter: int | None = None,
+        solver: Any = "auto",
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        copy_X: bool = True,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.positive = positive
+        self.tol = tol
+        self.max_iter = max_iter
+        self.solver = solver
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.copy_X = copy_X
+        self.n_jobs = n_jobs
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to the rows of X and the non-negative counts or rates y."""
-        penalty = as_number("alpha", self.alpha), as_number("l1_ratio", self.l1_ratio, most=1)
-        data = self._validate(X, y, sample_weight, y_numeric=True)
-        return self._fit_columns(models.poisson, data, *penalty)
+        """Fit to the rows of X, which may be an array, a data frame or a sparse matrix."""
+        data = self._validate(X, y, sample_weight, y_numeric=True, multi_output=True)
+        self._fit_columns(models.least_squares, data, 0, 0, self.positive)
+        if np.count_nonzero(data[2]) <= self.n_features_in_ and not self.positive:
+            self._keep_least_norm(data[0][data[2] > 0])
+        return self
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The expected count of each row."""
-        return np.exp(self._linear_predictions(X))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """D², the share of the Poisson deviance that the model explains."""
-        return d2_tweedie_score(y, self.predict(X), sample_weight=sample_weight, power=1)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = True
-        return tags
+    def _keep_least_norm(self, X: Any) -> None:
+        """Drop the part of the coefficients that these rows cannot see."""
+        centre = np.ravel(X.mean(axis=0)) * self.fit_intercept
+        operator = scipy.sparse.linalg.LinearOperator(
+            X.shape, lambda v: X @ v - centre @ v, lambda u: X.T @ u - centre * u.sum(), dtype=float
+        )
+        options = {"atol": 1e-13, "btol": 1e-13, "conlim": 1e12, "iter_lim": 20 * X.shape[0] + 100}
+        rows = np.atleast_2d(self.coef_)
+        least = [scipy.sparse.linalg.lsqr(operator, operator @ row, **options)[0] for row in rows]
+        coef = np.reshape(least, self.coef_.shape).astype(self.coef_.dtype)
+        self.intercept_ += ((self.coef_ - coef) @ centre).astype(coef.dtype)
+        self.coef_ = coef

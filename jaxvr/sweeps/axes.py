@@ -9,8 +9,8 @@ from jax import Array
 from jaxvr import checks, staging, tree
 from jaxvr.driver.loop import Task
 from jaxvr.penalties import Box
+from jaxvr.problems.building import per_coefficient
 from jaxvr.problems.linear import LinearModel
-from jaxvr.problems.models import per_coefficient
 from jaxvr.problems.regulariser import as_regulariser
 from jaxvr.staging import xp
 from jaxvr.sweeps import rows
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
 def as_axes(task: Task, given: dict[str, Any]) -> dict[str, Axis]:
     """The checked axes, in the order given."""
     problem = task.problem
-    possible = [*_inputs(task.method), *PENALTIES, *_penalty_inputs(task)]
+    possible = [*traced_fields(task.method), *PENALTIES, *_penalty_inputs(task)]
     possible += ["y"] * isinstance(problem, LinearModel) + [*WEIGHTINGS, "seeds"]
     for name in given:
         if name not in possible:
@@ -129,7 +129,7 @@ def _children(node: Any) -> tuple[list, Any]:
     return jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
 
 
-def _inputs(node: Any) -> list[str]:
+def traced_fields(node: Any) -> list[str]:
     """The names of a pytree's fields that are traced, other than those that other axes have."""
     names = (getattr(path[0], "name", None) for path, _ in _children(node)[0] if path)
     return [name for name in names if name and name not in (*PENALTIES, *WEIGHTINGS, "y")]
@@ -139,13 +139,13 @@ def _penalty_inputs(task: Task) -> list[str]:
     penalty = task.problem.regulariser.penalty
     if penalty is None:
         return []
-    taken = [*_inputs(task.method), "groups"]
-    return [name for name in _inputs(penalty) if name not in taken]
+    taken = [*traced_fields(task.method), "groups"]
+    return [name for name in traced_fields(penalty) if name not in taken]
 
 
 def _with_inputs(node: Any, values: dict[str, PyTree]) -> Any:
     children, structure = _children(node)
-    changes = {name: values[name] for name in _inputs(node) if name in values}
+    changes = {name: values[name] for name in traced_fields(node) if name in values}
     return structure.unflatten(
         changes.get(getattr(path[0], "name", ""), child) for path, child in children
     )

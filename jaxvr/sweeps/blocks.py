@@ -19,7 +19,8 @@ from jaxvr.driver.loop import Task
 from jaxvr.methods.base import bind
 from jaxvr.methods.stepper import Origin, Report, Stepper, Watch
 from jaxvr.newton.certificate import Gap, Request
-from jaxvr.sweeps.axes import lane_task
+from jaxvr.staging import xp
+from jaxvr.sweeps.axes import WEIGHTINGS, lane_task, traced_fields
 from jaxvr.tree import PyTree, pytree, static
 
 Places = dict[str, Array]  # Each lane has a position on each axis.
@@ -35,6 +36,15 @@ class Job:
     mesh: Mesh | None = static()
     resumed: bool = static()  # Lanes may then have different numbers of epochs behind them.
     summed_loss: bool = static()
+
+    @property
+    def varies_rows(self) -> bool:
+        return bool(self.tables.keys() & {"y", *WEIGHTINGS})
+
+    @property
+    def has_one_problem(self) -> bool:
+        """Whether the lanes differ only in their methods' options and seeds."""
+        return self.tables.keys() <= set(traced_fields(self.task.method))
 
     def lane(self, place: Places) -> Task:
         return lane_task(self.task, self.tables, place, self.summed_loss)
@@ -59,7 +69,7 @@ class Job:
 class Block:
     """A `Stepper` whose arrays lead with the block's axes. Only the states stay on the devices."""
 
-    refines = False
+    refines = always_polishes = False
 
     def __init__(self, job: Job, placed: Job, places: Places) -> None:
         self.job, self.placed, self.places = job, placed, places
@@ -83,9 +93,13 @@ class Block:
         return self._ask("origin", None, first, null_value)
 
     def certify(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
+        if self.job.has_one_problem and (due & request.tight).sum() > 1:
+            return self._certify_by_best(state, params, due, request)
+        return self._certify_each(params, due, request)
+
+    def _certify_each(self, params: PyTree, due: Array, request: Request) -> Gap:
         """The lanes take turns, with the same programs as a single solve."""
-        zeros = np.zeros_like(request.target)
-        gaps = Gap(zeros.copy(), zeros + np.inf, zeros.copy())  # type: ignore[arg-type]
+        gaps = jax.tree.map(np.array, Gap.unknown(xp.zeros_like(request.target)))
         for lane in map(tuple, np.argwhere(due)):
             place, at, target, tight = jax.tree.map(
                 operator.itemgetter(lane), (self.places, params, *request[:2])
@@ -105,6 +119,9 @@ class Block:
     def separates(self, params: PyTree, due: Array) -> Array:
         return self._ask("separates", None, params, due) if due.any() else due
 
+    def is_bounded(self, true: Array) -> Array:
+        return self._ask("is_bounded", None, true) if self.job.varies_rows else true
+
     def export(self, state: Any) -> Any:
         return state
 
@@ -117,6 +134,21 @@ class Block:
 
     def inherit(self, state: Any, neighbour: Any) -> Any:
         return state
+
+    def _certify_by_best(self, state: Any, params: PyTree, due: Array, request: Request) -> Gap:
+        """All lanes have the same f*, so the best lane's bound gives one for each that is worse."""
+        report = self.report(state)
+        values, noise = np.where(due, report.value, np.inf), 2 * report.noise
+        best = np.unravel_index(values.argmin(), values.shape)
+        above = values - values[best]
+        # A lane that may have converged gets a bound of its own.
+        worse = due & request.tight & (above > 8 * noise + request.target)
+        tight = request.tight | (above == 0)
+        gap = self._certify_each(params, due & ~worse, request._replace(tight=tight))
+        return gap._replace(
+            lower=xp.where(worse, gap.lower[best] + above - noise, gap.lower),
+            upper=xp.where(worse, gap.upper[best] + above + noise, gap.upper),
+        )
 
     def _ask(self, name: str, *arguments: Any) -> Any:
         return _on_host(_over_lanes(_CALLS[name], self.placed, self.places, None, *arguments))
@@ -170,7 +202,10 @@ def _calling(name: str) -> Callable:
     return lambda stepper, _, __, *own: getattr(stepper, name)(*own)
 
 
-_CALLS = {name: _calling(name) for name in ("report", "origin", "separates", "adopt", "value_at")}
+_CALLS = {
+    name: _calling(name)
+    for name in ("report", "origin", "separates", "is_bounded", "adopt", "value_at")
+}
 
 
 def _on_host(x: PyTree) -> PyTree:

@@ -35,7 +35,7 @@ def as_targets(problem: LinearModel, targets: list) -> Array:
         build = functools.partial(build, classes=problem.outputs[0])
 
     def encode(y: Array) -> Array:
-        return build(X, y, weights=problem.weights, intercept=problem.fit_intercept).y
+        return build(X, y, weights=problem.weights).y  # One with no finite fit gets a status.
 
     return _each(problem, "y", targets, encode)
 
@@ -44,10 +44,13 @@ def as_folds(problem: Problem, folds: Any) -> tuple[Array, Array]:
     """For each fold, how often each row is fitted, and how often it is held out."""
     if isinstance(folds, numbers.Number):
         labels = _deal(problem, checks.as_count("folds", folds, least=2))
+    elif hasattr(folds, "get_n_splits"):
+        y = staging.to_host(problem.y) if isinstance(problem, LinearModel) else None
+        return _from_pairs(problem, list(folds.split(np.empty((problem.n, 0)), y)))
     elif not np.iterable(folds):
         raise TypeError(
-            "folds must be a count, a label for each row, or (train, test) pairs of indices such "
-            f"as a splitter's .split(X, y); got {type(folds).__name__}"
+            "folds must be a count, a label for each row, a scikit-learn splitter, or "
+            f"(train, test) pairs of indices; got {type(folds).__name__}"
         )
     elif (folds := list(folds)) and isinstance(folds[0], tuple | list):
         return _from_pairs(problem, folds)

@@ -1,5 +1,6 @@
 """Running a grid block by block, and gathering its lanes on the host."""
 
+import functools
 import math
 import operator
 import threading
@@ -10,12 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxvr import checks, staging, tree
-from jaxvr.driver import loop
+from jaxvr import checks, hardware, staging, tree
+from jaxvr.driver import loop, timing
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
-from jaxvr.driver.solve import advance_eagerly, resume_eagerly
-from jaxvr.sweeps import path, schedule, threads
+from jaxvr.driver.solve import advance_eagerly, clocked, resume_eagerly
+from jaxvr.sweeps import path, schedule, stacking, threads
 from jaxvr.sweeps.blocks import Block, Job, Places
 
 _SMALL_STATES = 2**26  # bytes
@@ -52,12 +53,16 @@ def run_grid(
     job: Job,
     grid: Grid,
     along: str | None,
+    together: bool,
     state: State | None,
     max_lanes: int | None,
     keep_state: bool | None,
     progress: bool | None,
 ) -> Result:
-    """Every lane's result, in numpy arrays with one leading axis."""
+    """Every lane's result, in numpy arrays with one leading axis.
+
+    Lanes may be solved `together`, and start from each other `along` an axis.
+    """
     lane = jax.eval_shape(_one_lane, job, grid.places(0), grid.keys[0])
     if keep_state is None:
         keep_state = grid.size * schedule.nbytes(lane.state.method) <= _SMALL_STATES
@@ -71,24 +76,42 @@ def run_grid(
         grid.size * schedule.nbytes(kept(lane)),
     )
     store = jax.tree.map(lambda a: np.empty((grid.size, *a.shape), a.dtype), kept(lane))
-    paths, thread_count = schedule.arrange(job, grid.by_seed(along), lane, max_lanes)
     runner = _Runner(job, job.put(job, PartitionSpec()), grid, along, state)
-    single = paths.shape[:2] == (1, 1)  # then the bar counts epochs
-    done, lock = np.zeros(grid.size, bool), threading.Lock()
+    lanes, done, lock = grid.by_seed(along), np.zeros(grid.size, bool), threading.Lock()
+    paths, thread_count = schedule.arrange(job, lanes, lane, max_lanes)
+    stacked = (
+        together and len(lanes) == 1 and max_lanes != 1 and stacking.suits(job, lanes.shape[1:])
+    )
+    single = paths.shape[:2] == (1, 1) and not stacked  # Then the bar counts epochs.
+
+    def keep(lanes: np.ndarray, result: Result) -> None:
+        for room, leaf in zip(*map(jax.tree.leaves, (store, kept(result))), strict=True):
+            room[lanes] = staging.to_host(leaf)
+        with lock:
+            done[lanes] = True
+            bar.show(int(done.sum()))
 
     def run_path(block_path: np.ndarray, checkpoint: Callable[[], None]) -> None:
-        results = runner.results(block_path, checkpoint, progress if single else False)
+        results = functools.partial(runner.results, block_path, checkpoint, single and progress)
         with staging.eagerly():
-            for lanes, result in zip(block_path, results, strict=True):
-                for room, leaf in zip(*map(jax.tree.leaves, (store, kept(result))), strict=True):
-                    room[lanes] = staging.to_host(leaf)
-                with lock:
-                    done[lanes] = True
-                    bar.show(int(done.sum()))
+            timed = job.task.timed and timing.once_compiled(lambda: list(results()))
+            for lanes, result in timed or results():
+                keep(lanes, result)
 
     with Bar(False if single else progress, grid.size, "lane") as bar:
+        if stacked:
+            with staging.eagerly():
+                for solved in stacking.solve(job, lanes[0], grid.places, max_lanes):
+                    if solved.done.any():
+                        keep(*runner.result_of_stack(solved, keep_state))
+            paths, thread_count = _unfinished(lanes[0], done), hardware.cores()
         threads.for_each(run_path, paths, thread_count)
     return store
+
+
+def _unfinished(lanes: np.ndarray, done: np.ndarray) -> Any:
+    """What is left of each path, as blocks of one lane."""
+    return [path[~done[path], None, None] for path in lanes if not done[path].all()]
 
 
 class _Runner(NamedTuple):
@@ -100,20 +123,25 @@ class _Runner(NamedTuple):
 
     def results(
         self, block_path: np.ndarray, checkpoint: Callable[[], None], progress: bool | None
-    ) -> Iterator[Result]:
-        """The result of each block in turn."""
+    ) -> Iterator[tuple[np.ndarray, Result]]:
+        """Each block's lanes and result in turn."""
         job, grid, along = self.job, self.grid, self.along
         task, init = job.task, staging.fetch(job.init)
         if block_path[0].size == 1 and job.mesh is None:  # One lane runs just as a solve does.
             block_path = block_path.ravel()
         if along is not None:
             smooth = task.problem.is_smooth and "l1" not in grid.labels
-            shares = path.extrapolations(-np.sort(-grid.labels[along]), smooth)
+            steps = grid.places(block_path.reshape(len(block_path), -1)[:, 0])[along]
+            shares = path.extrapolations(grid.labels[along][steps], smooth)
 
         trail = last = None
         for step, lanes in enumerate(block_path):
             places, keys = grid.places(lanes), grid.keys[lanes % len(grid.keys)]
-            stepper: Any = Block(job, self.placed, places) if lanes.ndim else job.stepper(places)
+            stepper: Any = (
+                Block(job, self.placed, places)
+                if lanes.ndim
+                else clocked(task, job.stepper(places))
+            )
             if job.resumed:
                 saved = jax.tree.map(operator.itemgetter(lanes), self.state)
                 run = resume_eagerly(task, stepper, saved)
@@ -130,10 +158,29 @@ class _Runner(NamedTuple):
                     run = run._replace(state=tree.replace(run.state, method=method_state))
             run = advance_eagerly(task, stepper, run, progress, checkpoint)
             trail, last = trail and trail.extended(run), run.state.method
-            yield loop.finish(task, stepper, run)
+            yield lanes, loop.finish(task, stepper, run)
+
+    def result_of_stack(
+        self, solved: stacking.Solved, keep_state: bool
+    ) -> tuple[np.ndarray, Result]:
+        """The lanes that are done, and their result."""
+        lanes, _, report, origin, history = jax.tree.map(operator.itemgetter(solved.done), solved)
+        key = self.grid.keys[0]
+        result = loop.ended(self.job.task, report, origin, history, key)
+        if not keep_state:
+            return lanes, result
+        steppers = (self.job.stepper(self.grid.places(lane)) for lane in lanes)
+        states = [
+            stepper.export(stepper.init(jax.tree.map(operator.itemgetter(k), result.params), key))
+            for k, stepper in enumerate(steppers)
+        ]
+        method = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+        return lanes, tree.replace(result, state=tree.replace(result.state, method=method))
 
 
 @staging.program
 def _one_lane(job: Job, place: Places, key: Any) -> Result:
-    task, stepper = job.lane(place), job.stepper(place)
-    return loop.finish(task, stepper, loop.start(task, stepper, job.init, key))
+    task, stepper = tree.replace(job.lane(place), timed=False), job.stepper(place)
+    result = loop.finish(task, stepper, loop.start(task, stepper, job.init, key))
+    seconds = result.history.value if job.task.timed else None
+    return tree.replace(result, history=result.history._replace(seconds=seconds))

@@ -55,11 +55,11 @@ def cut(lanes: np.ndarray, most: int, device_count: int) -> np.ndarray:
     seeds, others, length = lanes.shape
     pieces = max(-(-others // most), min(others, -(-device_count // seeds)))
     width = -(-others // pieces)
-    groups = _fill(lanes, 1, width).reshape(-1, width, length)
+    groups = filled(lanes, 1, width).reshape(-1, width, length)
     for_device = -(-len(groups) // device_count)
     rounds = -(-for_device // (most // width))
     count = -(-for_device // rounds) * device_count
-    return _fill(groups, 0, count).reshape(-1, count, width, length).transpose(0, 3, 1, 2)
+    return filled(groups, 0, count).reshape(-1, count, width, length).transpose(0, 3, 1, 2)
 
 
 def nbytes(x: Any) -> int:
@@ -67,6 +67,7 @@ def nbytes(x: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _fill(lanes: np.ndarray, axis: int, multiple: int) -> np.ndarray:
+def filled(lanes: np.ndarray, axis: int, multiple: int) -> np.ndarray:
+    """The lanes, with the last repeated until an axis has a multiple of this length."""
     size = lanes.shape[axis]
     return lanes.take(np.minimum(np.arange(size + -size % multiple), size - 1), axis)

@@ -47,6 +47,7 @@ def sweep(
     *,
     record_every: int | None = None,
     state: State | None = None,
+    timed: bool = False,
     seeds: int | Sequence[int] | None = None,
     warm_start: bool | None = None,
     summed_loss: bool = False,
@@ -57,16 +58,19 @@ def sweep(
 ) -> Sweep:
     """`solve` at every point of a grid, with one compilation and one copy of the data.
 
-    Each point is a lane with its own status. The arguments up to `state` are those of `solve`.
+    Each point is a lane with its own status. The arguments up to `timed` are those of `solve`.
+    Timed lanes run one after another, so that each has its own seconds.
 
     Args:
       **axes: lists of values, which replace the method's or the problem's own: `step_size`, `l2`,
         `l1`, `y`, or any other traced field of the method or the penalty. `scale` multiplies
         l2 and l1 together. `weights` is a list of sets of example weights. `folds` is a count, a
-        label for each row, or (train, test) pairs. The result has the axes in the order given.
+        label for each row, a scikit-learn splitter, or (train, test) pairs. The result has the
+        axes in the order given.
       seeds: a count or a list, for a last axis. Seed s is the run of `solve(key=s)`.
-      warm_start: whether each lane starts from its neighbours' answers along a penalty. By
-        default it does for a linear model under the default method.
+      warm_start: whether each lane starts from its neighbours' answers along a penalty,
+        and lanes may be solved together. By default they are for a linear model under the
+        default method.
       summed_loss: hold l2 and l1 fixed against the sum of the losses and not their mean, as
         scikit-learn's C is, so that a fold with fewer rows is penalised more.
       keep_state: whether to keep what `state=` needs to carry on. By default it is kept if it
@@ -82,7 +86,7 @@ def sweep(
       >>> results.params.coef.shape
       (2, 3, 1)
     """
-    task = as_task(problem, method, tol, max_epochs, record, record_every)
+    task = as_task(problem, method, tol, max_epochs, record, record_every, timed)
     for name, flag in {
         "progress": progress,
         "warm_start": warm_start,
@@ -90,6 +94,8 @@ def sweep(
     }.items():
         checks.require_choice(name, flag, (None, False, True))
     max_lanes, mesh = checks.as_count("max_lanes", max_lanes), None
+    if timed and (devices is not None or max_lanes not in (None, 1)):
+        raise ValueError("timed runs one lane at a time, so it takes no devices or max_lanes")
     if devices is not None:
         mesh = as_mesh(devices)
         if is_spread(problem):
@@ -110,7 +116,10 @@ def sweep(
         result = _run_traced(job, grid, state)
     else:
         along = _path_axis(job, checked, warm_start)
-        result = run_grid(job, grid, along, state, max_lanes, keep_state, progress)
+        together = warm_start is not False and _wants_answers(job, checked) and job.init is None
+        result = run_grid(
+            job, grid, along, together, state, 1 if timed else max_lanes, keep_state, progress
+        )
     results = _as_sweep(result, job, grid, checked)
     if not traced:
         _warn(results)
@@ -161,15 +170,19 @@ def _path_axis(job: Job, axes: dict[str, Axis], warm_start: bool | None) -> str 
     ]
     if warm_start and (job.resumed or not penalties):
         raise ValueError("warm_start needs an axis l2, l1 or scale of single numbers, and no state")
-    if warm_start is None:
-        task = job.task
-        default = declared(task.method).follows_paths
-        # Whoever gives a step, or asks for every epoch, is studying the runs and not the answers.
-        studied = "step_size" in axes or task.tol == 0 or task.record is not None
-        warm_start = default and task.problem.exact and not (studied or job.resumed)
+    warm_start = _wants_answers(job, axes) if warm_start is None else warm_start
     if not (warm_start and penalties):
         return None
     return max(penalties, key=lambda name: len(axes[name].labels))
+
+
+def _wants_answers(job: Job, axes: dict[str, Axis]) -> bool:
+    """Whoever gives a step, or asks for every epoch, is studying the runs and not the answers."""
+    task = job.task
+    studied = "step_size" in axes or task.tol == 0 or task.record is not None or task.timed
+    return (
+        declared(task.method).follows_paths and task.problem.exact and not (studied or job.resumed)
+    )
 
 
 def _run_traced(job: Job, grid: Grid, state: State | None) -> Result:

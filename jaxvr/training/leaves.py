@@ -63,6 +63,17 @@ def conform(x: PyTree, like: PyTree, name: str) -> PyTree:
     return conformed
 
 
+def gradient_at(grad_fn: Callable, stored: PyTree, params: PyTree, like: PyTree) -> PyTree:
+    """The gradient at stored parameters, which take what is not trained from `params`."""
+    at = stored if params is None else fill(stored, params)
+    return conform(grad_fn(at), like, "grad_fn(params)")
+
+
+def copied(x: PyTree, like: PyTree, name: str) -> PyTree:
+    """x in the containers and dtypes of `like`, in buffers that outlive a step's donation."""
+    return jax.tree.map(lambda a, b: jnp.array(a, b.dtype), conform(x, like, name), like)
+
+
 def _address(path: jax.tree_util.KeyPath) -> str:
     address = jax.tree_util.keystr(path)
     while address.endswith(".value"):  # the inside of a flax box

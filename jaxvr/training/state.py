@@ -30,6 +30,33 @@ class ScaleBySvrgState(NamedTuple):
     full_grad: PyTree
 
 
+class ScaleByMarsState(NamedTuple):
+    """The state of `scale_by_mars`.
+
+    Attributes:
+        holds: what `previous` is, int32: nothing yet (0), the last gradient (1), or the last
+            parameters (2).
+        previous: arrays like the parameters.
+    """
+
+    holds: jax.Array
+    previous: PyTree
+
+
+class StormState(NamedTuple):
+    """The state of `storm`.
+
+    Attributes:
+        squares: the sum of the gradients' squared norms so far, in at least float32.
+        estimate: the last estimate of the gradient.
+        previous_params: the parameters at which it was made.
+    """
+
+    squares: jax.Array
+    estimate: PyTree
+    previous_params: PyTree
+
+
 class _SnapshotFields(NamedTuple):
     params: PyTree
     full_grad: PyTree

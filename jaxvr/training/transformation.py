@@ -81,9 +81,7 @@ def scale_by_svrg(
         check_unmasked(updates)
 
         def snapshot_grads() -> PyTree:
-            at = state.snapshot_params
-            at = at if params is None else leaves.fill(at, params)
-            return leaves.conform(grad_fn(at), updates, "grad_fn(params)")
+            return leaves.gradient_at(grad_fn, state.snapshot_params, params, updates)
 
         c: Any = coefficient(state.steps) if callable(coefficient) else coefficient
         check_coefficient(c)

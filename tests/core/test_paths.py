@@ -13,7 +13,15 @@ from tests.oracle import Ball, Groups, Simplex
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize("path", PATHS)
+# These have each preconditioner and each kind of step once. The rest combine them in other ways.
+SPANNING = {"woodbury/smooth", "sampled/smooth", "cholesky/piecewise", "nystrom/groups"}
+SPANNING |= {"diagonal/prox", "cholesky/sets"}
+paths = pytest.mark.parametrize(
+    "path", [pytest.param(p, marks=[pytest.mark.exhaustive] * (p not in SPANNING)) for p in PATHS]
+)
+
+
+@paths
 def test_hard_problems_keep_the_promise(path):
     # With only a proximal step to go by, a run may honestly fail on such columns.
     by_prox = path.endswith("prox")
@@ -24,7 +32,7 @@ def test_hard_problems_keep_the_promise(path):
         assert judgement.verdict == "converged" or by_prox, seed
 
 
-@pytest.mark.parametrize("path", PATHS)
+@paths
 def test_eager_and_traced_solves_agree(path):
     hard, method = path_problem(path, 0)[0], path_method(path, 0)
     model = data.model("logistic", *hard.X.shape)
@@ -75,5 +83,12 @@ def test_a_preconditioner_that_cannot_serve_is_refused():
 
 def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
     judgement = run("diagonal/prox", 7010, np.float32, max_epochs=8)[3]
+    assert judgement.verdict != "wrong"
+    assert not judgement.understates
+
+
+@pytest.mark.exhaustive
+def test_a_direction_that_float32_cannot_see_is_not_certified():
+    judgement = run("sampled/groups", 20015, np.float32)[3]
     assert judgement.verdict != "wrong"
     assert not judgement.understates

@@ -52,7 +52,14 @@ def assert_same_fit(mine, other, atol=1e-7):
         ours.Ridge(),
         ours.ElasticNet(),
         ours.PoissonRegressor(),
-        ours.LogisticRegressionCV(Cs=CS, cv=3),
+        ours.Lasso(),
+        ours.LinearRegression(),
+        ours.GammaRegressor(),
+        ours.TweedieRegressor(power=1.5),
+        pytest.param(ours.ElasticNetCV(alphas=2, eps=0.01, cv=2), marks=pytest.mark.exhaustive),
+        pytest.param(ours.LassoCV(alphas=2, eps=0.01, cv=2), marks=pytest.mark.exhaustive),
+        pytest.param(ours.RidgeCV(alphas=CS, cv=2), marks=pytest.mark.exhaustive),
+        pytest.param(ours.LogisticRegressionCV(Cs=CS, cv=3), marks=pytest.mark.exhaustive),
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
@@ -205,3 +212,42 @@ def test_a_warm_start_carries_on_and_too_few_epochs_warn():
 def test_bad_parameters_are_named(estimator, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(*data("logistic")[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Lasso", {"alpha": 0.05, "tol": 1e-12}),
+        ("LinearRegression", {}),
+        ("GammaRegressor", {"alpha": 0.1, "tol": 1e-12}),
+        ("TweedieRegressor", {"power": 1.5, "alpha": 0.1, "tol": 1e-12}),
+        ("TweedieRegressor", {"tol": 1e-12}),
+        ("LassoCV", {"alphas": 4, "eps": 0.01, "cv": 3, "tol": 1e-12}),
+        ("ElasticNetCV", {"l1_ratio": [0.2, 0.9], "alphas": 3, "cv": 2, "tol": 1e-12}),
+        ("RidgeCV", {"alphas": [0.1, 30, 3000], "cv": 3}),
+    ],
+)
+def test_regressors_match_scikit_learns(name, options):
+    X, y, weights = data("poisson")
+    mine, other = (getattr(m, name)(**options).fit(X, y + 1, weights) for m in (ours, theirs))
+    assert_same_fit(mine, other, atol=1e-6)
+    for chosen in vars(other).keys() & {
+        "alpha_",
+        "alphas_",
+        "l1_ratio_",
+        "mse_path_",
+        "best_score_",
+    }:
+        assert_allclose(getattr(mine, chosen), getattr(other, chosen), rtol=1e-5, err_msg=chosen)
+
+
+def test_a_wide_linear_regression_has_the_least_norm():
+    X, y, _ = data("least_squares", n=5, d=9)
+    assert_same_fit(*(m.LinearRegression().fit(X * np.arange(1, 10), y) for m in (ours, theirs)))
+
+
+def test_an_offset_is_an_exposure():
+    X, y, exposure = data("poisson")
+    mine = ours.PoissonRegressor(alpha=0).fit(X, y, offset=np.log(exposure))
+    other = theirs.PoissonRegressor(alpha=0, tol=1e-12).fit(X, y / exposure, exposure)
+    assert_allclose(mine.predict(X, np.log(exposure)), exposure * other.predict(X), rtol=1e-6)

@@ -13,6 +13,7 @@ from tests.oracle.newton import Newton
 from tests.oracle.penalties import WIDE, Box, Groups, Penalty
 
 _LEAST_CUTOFF = 1e-13
+POWER, ALPHA = 1.375, 0.5  # These are Tweedie's power, and the negative binomial's dispersion.
 
 
 @dataclass
@@ -48,7 +49,10 @@ class Model:
         if self.form == "sparse":
             where = np.nonzero(X if self.stored is None else self.stored)
             X = scipy.sparse.csr_array((X[where], where), shape=X.shape)
-        build = getattr(jaxvr, self.kind)
+        options |= {"tweedie": {"power": POWER}, "negative_binomial": {"dispersion": ALPHA}}.get(
+            self.kind, {}
+        )
+        build = jaxvr.logistic if self.kind == "binomial" else getattr(jaxvr, self.kind)
         return build(X, self.y, intercept=self.intercept, offset=self.offset, **options)
 
     def init(self):
@@ -105,6 +109,19 @@ class Model:
         if self.kind == "poisson":
             rate = np.exp(z)
             return (rate - y * z)[:, 0], rate - y, rate
+        if self.kind in ("gamma", "tweedie"):
+            p = 2 if self.kind == "gamma" else POWER
+            falling, rising = y * np.exp(np.where(y > 0, (1 - p) * z, 0)), np.exp((2 - p) * z)
+            loss = falling / (p - 1) + (z if p == 2 else rising / (2 - p))
+            return loss[:, 0], rising - falling, (p - 1) * falling + (2 - p) * rising
+        if self.kind in ("negative_binomial", "binomial"):
+            # Both are losses of so many successes and failures, at some log-odds.
+            odds, failures = (
+                (z, 1 - y) if self.kind == "binomial" else (z + np.log(ALPHA), 1 / ALPHA)
+            )
+            up, down = np.logaddexp(0, odds), np.logaddexp(0, -odds)
+            slope = failures * np.exp(-down) - y * np.exp(-up)
+            return (failures * up + y * down)[:, 0], slope, (failures + y) * np.exp(-up - down)
         if self.kind == "logistic":
             sign, odds = 2 * y - 1, np.exp(-np.abs(z))
             loss = np.log1p(odds) + np.maximum(-sign * z, 0)
@@ -140,6 +157,9 @@ class Model:
     def saturated_value(self):
         """The loss of a perfect fit, which bounds the objective from below."""
         y = self.y.astype(WIDE)
+        if self.kind in ("gamma", "tweedie", "negative_binomial", "binomial"):
+            z = np.log(y + 1e-300) - np.log(1 - y + 1e-300 if self.kind == "binomial" else 1)
+            return self.shares() @ self.derivatives(z[:, None])[0]
         return self.shares() @ (y - y * np.log(y + (y == 0))) if self.kind == "poisson" else 0
 
     def origin(self):

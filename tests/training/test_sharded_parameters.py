@@ -49,11 +49,27 @@ def train(w, batches):
     return w
 
 
+def two_steps(tx, exact, w, batches):
+    @jax.jit
+    def step(w, opt_state, x):
+        extra = {"grad_fn": lambda p: jax.grad(loss)(p, x)} if exact else {}
+        updates, opt_state = tx.update(jax.grad(loss)(w, x), opt_state, w, **extra)
+        return optax.apply_updates(w, updates), opt_state
+
+    new, opt_state = step(*step(w, tx.init(w), batches[0]), batches[1])
+    for copy in (leaf for leaf in jax.tree.leaves(opt_state) if leaf.ndim):
+        assert copy.sharding.is_equivalent_to(w.sharding, w.ndim), copy.sharding
+    return np.asarray(new)
+
+
 def main():
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     rng = np.random.default_rng(0)
     w, batches = jnp.asarray(rng.normal(size=(3, 4))), list(rng.normal(size=(2, 6, 3)))
     expected = np.asarray(train(w, batches))
+    cases = (jaxvr.mars(0.1), False), (jaxvr.mars(0.1), True), (jaxvr.storm(), True)
+    plain = [two_steps(*case, w, batches) for case in cases]
     for axis_type in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
         with jax.set_mesh(mesh):
@@ -63,6 +79,10 @@ def main():
             )
         assert result.addressable_shards[0].data.shape == (3, 2)
         np.testing.assert_allclose(result, expected, atol=1e-5)
+        with jax.set_mesh(mesh):
+            sharded = jax.device_put(w, NamedSharding(mesh, P(None, "model")))
+            results = [two_steps(*case, sharded, batches) for case in cases]
+        np.testing.assert_allclose(results, plain, atol=1e-5)
         print(axis_type.name)
 
 

@@ -8,6 +8,7 @@ from jaxvr.newton.preconditioners.cholesky import Cholesky
 from jaxvr.newton.preconditioners.deferred import Deferred
 from jaxvr.newton.preconditioners.diagonal import Diagonal
 from jaxvr.newton.preconditioners.nystrom import Nystrom
+from jaxvr.newton.preconditioners.rescaled import Rescaled
 from jaxvr.newton.preconditioners.sampled import Sampled
 from jaxvr.newton.preconditioners.woodbury import Woodbury
 
@@ -26,6 +27,8 @@ def blank(plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> Preconditio
     """The plan's preconditioner for n rows and vectors of this shape, with nothing measured yet."""
     kind = _KINDS.get(plan.preconditioner, plan.preconditioner)
     chosen = kind.blank(plan, n, shape, dtype)
+    if plan.blocks == "rescaled":
+        chosen = Rescaled.around(chosen, shape[0])
     if plan.deferred:
         return Deferred.around(chosen, Diagonal.blank(plan, n, shape, dtype))
     return chosen

@@ -37,7 +37,7 @@ class Cholesky(Preconditioner, in_stages=True):
     @classmethod
     def blank(cls, plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> Self:
         outputs, dim = shape
-        blocks, size = {"joint": (1, outputs), "each": (outputs, 1), "shared": (1, 1)}[plan.blocks]
+        blocks, size = {"joint": (1, outputs), "each": (outputs, 1)}.get(plan.blocks, (1, 1))
         matrix, root = (staging.zeros((blocks, size, dim, size, dim), dtype) for _ in range(2))
         false = xp.zeros((), bool)
         return cls(xp.ones((blocks * size, dim), dtype), matrix, root, false, false)

@@ -21,10 +21,12 @@ class Diagonal(Preconditioner, in_stages=True):
 
     @classmethod
     def blank(cls, plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> "Diagonal":
-        return cls(xp.ones((1, shape[1]), dtype))
+        return cls(xp.ones((shape[0] if plan.blocks == "each" else 1, shape[1]), dtype))
 
     def refresh(self, hessian: Hessian, key: Array, slow: Array) -> tuple["Diagonal", Any]:
-        _, diagonal, passes = measure_diagonal(hessian, self.diagonal, key)
+        of_loss, diagonal, passes = measure_diagonal(hessian, self.diagonal, key)
+        if len(self.diagonal) > 1:
+            diagonal = _for_each_output(of_loss, hessian.curvatures(), hessian.l2)
         return Diagonal(diagonal), passes
 
     def solve(self, hessian: Hessian, v: Array) -> Array:
@@ -41,5 +43,11 @@ def measure_diagonal(hessian: Hessian, old: Array, key: Array) -> tuple[Array, A
 
 
 @light
+def _for_each_output(of_loss: Array, curvatures: Array, l2: Array) -> Array:
+    totals = curvatures.sum(axis=1, keepdims=True)
+    return xp.fmax(totals / totals.mean(), 1e-6) * of_loss + l2
+
+
+@light
 def _without_l2(diagonal: Array, l2: Array) -> Array:
-    return xp.maximum(diagonal - per_block(l2, 1), 0)
+    return xp.maximum(per_block(diagonal - l2, 1), 0)

@@ -27,6 +27,10 @@ class Piecewise(Smooth):
     def value(self, w: Array) -> Array:
         return (self.pieces.l1 * xp.abs(w)).sum()
 
+    @light
+    def by_output(self, w: Array) -> Array:
+        return super().by_output(w) + (self.pieces.l1 * xp.abs(w)).sum(axis=1)
+
     def rise(self, old: Array, new: Array) -> Array:
         return (self.pieces.l1 * (xp.abs(new) - xp.abs(old))).sum()  # It keeps its digits.
 

@@ -58,6 +58,11 @@ class Smooth:
     def total(self, w: Array) -> Array:
         return dot(self.l2 * w, w) / 2 + self.value(w)
 
+    @light
+    def by_output(self, w: Array) -> Array:
+        """Each output's part of `total`, for a penalty that acts on each coordinate alone."""
+        return (self.l2 * w * w).sum(axis=1) / 2
+
     def rise(self, old: Array, new: Array) -> Any:
         """The change in `value`."""
         return self.value(new) - self.value(old)

@@ -1,0 +1,1 @@
+"""Standard errors for a fitted model."""

@@ -87,7 +87,7 @@ def contest(name, task, contestant, peers, allowed, patience, most):
     best = np.inf
     for peer, fit in peers.items():
         limit = min(most, max(1.2 * best, patience * warm) + 0.1)
-        outcome = isolated(_run_peer, fit, error, task.loosest, limit=limit)
+        outcome = isolated(run_peer, fit, error, task.loosest, limit=limit)
         if isinstance(outcome, tuple):
             seconds, tol, missed = outcome
             assert missed > -0.5, f"{peer} got clearly below jaxvr's polished value"
@@ -126,7 +126,7 @@ def _run_jaxvr(report, task, contestant):
     report((first, warm, peak, w, np.asarray(task.solve(tol))))
 
 
-def _run_peer(report, fit, error, loosest):
+def run_peer(report, fit, error, loosest):
     """Tighten the tolerance until the answer is accurate, reporting after each fit."""
     for stream in (1, 2):  # some print warnings from C++
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

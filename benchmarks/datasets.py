@@ -56,13 +56,19 @@ def housing(folder):
     return np.ascontiguousarray(table[:, :8]), table[:, 8].copy()
 
 
-def glosses(pairs=False):
-    """WordNet's definitions as tf-idf rows, with word pairs if asked; nouns against the rest."""
+def definitions():
+    """WordNet's definitions, and whether each is a noun's."""
     texts, labels = [], []
     for part in ("noun", "verb", "adj", "adv"):
         lines = (WORDNET / f"data.{part}").read_text(encoding="latin-1").splitlines()
         found = [line.split("|", 1)[1] for line in lines if not line.startswith(" ")]
         texts += found
         labels += [part == "noun"] * len(found)
+    return texts, labels
+
+
+def glosses(pairs=False):
+    """The definitions as tf-idf rows, with word pairs if asked; nouns against the rest."""
+    texts, labels = definitions()
     X = TfidfVectorizer(ngram_range=(1, 1 + pairs)).fit_transform(texts)
     return X, np.array(labels, float)

@@ -1,4 +1,4 @@
-"""What scale_by_svrg adds to a jitted training step, in time and in state.
+"""What scale_by_svrg and mars add to a jitted training step, in time and in state.
 
 python -m benchmarks.optax_step
 """
@@ -72,6 +72,15 @@ def main():
                 f"| {svrg.copies - plain.copies:.2f} "
                 f"| {plain.first_call:.2f} → {svrg.first_call:.2f} |"
             )
+
+    print("\n| Batch | AdamW, µs | MARS |\n|---|---|---|")
+    for b in (32, 128, 512):
+        batch = jax.device_put((rng.random((b, 784), np.float32), rng.integers(10, size=b)))
+        trainers = [Trainer(make(1e-6), False, batch) for make in (optax.adamw, jaxvr.mars)]
+        plain, mars = np.array(
+            [[t.seconds_per_step(STEPS) for t in trainers] for _ in range(ROUNDS)]
+        ).T
+        print(f"| {b} | {np.median(plain) * 1e6:.0f} | {np.median(mars / plain):.2f}× |")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ from jaxvr.problems.models import (
     poisson,
     tweedie,
 )
+from jaxvr.streams.source import stream
 from jaxvr.sweeps.grids import penalty_grid
 from jaxvr.sweeps.result import Sweep
 from jaxvr.sweeps.sweep import sweep
@@ -93,6 +94,7 @@ __all__ = [
     "shard_rows",
     "solve",
     "storm",
+    "stream",
     "summary",
     "svrg",
     "svrg_value_and_grad",

@@ -3,6 +3,7 @@
 A traced value cannot be read, so a bad one becomes NaN instead, and the solve never converges.
 """
 
+import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvr import hardware
-from jaxvr.staging import is_traced, to_host, xp
+from jaxvr.staging import is_traced, program, to_host, xp
 from jaxvr.tree import PyTree
 
 Array = Any  # numpy or JAX: input stays on the host while it is checked, so nothing compiles
+
+STREAM_IT = ". To read it a block at a time, pass jaxvr.stream({}) instead."
 
 
 def namespace(*arrays: PyTree) -> Any:
@@ -30,6 +33,8 @@ def as_array(name: str, x: Any) -> Array:
         return jnp.asarray(x)
     if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         x = np.ma.filled(x.astype(float), np.nan)
+    if hasattr(x, "chunks") and hasattr(x, "shape"):  # It is on disk, and this would read it all.
+        require_memory(name, math.prod(x.shape) * x.dtype.itemsize, STREAM_IT.format(name))
     try:
         array = x if isinstance(x, jax.Array) else np.asarray(x)
         if array.dtype == object:  # pandas columns of mixed or nullable types
@@ -106,7 +111,11 @@ def require_rows(name: str, array: Array, ok: Array, rule: str) -> Array:
 
 def require_finite_rows(name: str, finite: Array, weights: Array | None) -> Array:
     """Refuse NaN and infinity in rows that count. Returns whether all is well, for traced data."""
-    finite = namespace(finite, weights).asarray(finite)
+    if is_on_device(finite) and not is_traced(weights) and _all_count(finite, weights):
+        return np.True_
+    finite, weights = (
+        x if x is None or is_traced((finite, weights)) else to_host(x) for x in (finite, weights)
+    )
     ok = finite if weights is None else finite | (weights == 0)
     if not is_traced(ok) and not ok.all():
         raise ValueError(
@@ -114,6 +123,15 @@ def require_finite_rows(name: str, finite: Array, weights: Array | None) -> Arra
             f"{int((~ok).sum())} such rows. Fill them in, or leave them out with weights of 0."
         )
     return ok.all()
+
+
+@program
+def _all_count(finite: Array, weights: Array | None) -> Array:
+    return (finite if weights is None else finite | (weights == 0)).all()
+
+
+def is_on_device(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not is_traced(x)
 
 
 def finite_rows(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """Arrays over several devices, which may belong to several processes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -97,6 +97,17 @@ def let_compiler_partition(x: T) -> T:
         return jax.device_put(leaf, NamedSharding(auto, sharding.spec))
 
     return jax.tree.map(convert, x)
+
+
+def on_automatic_axes(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, with the compiler in charge of any explicit axes of traced arrays."""
+    types = (jax.typeof(leaf) for leaf in jax.tree.leaves(arguments) if staging.is_traced(leaf))
+    meshes = [jax.sharding.get_abstract_mesh(), *(type_.sharding.mesh for type_ in types)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
 
 
 def _concrete_arrays(x: Any) -> list[jax.Array]:

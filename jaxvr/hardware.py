@@ -1,5 +1,6 @@
 """What the hardware at hand calls for."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -15,9 +16,29 @@ _ALIGNMENT = 64  # bytes
 _SPLIT_FROM = 2**14  # Fewer rows are not worth the further kernels.
 
 
+@functools.cache
+def platform() -> str:
+    return jax.default_backend()
+
+
 def on_accelerator() -> bool:
     """A GPU or TPU launches kernels at every step of a loop, so it wants few, large batches."""
-    return jax.default_backend() != "cpu"
+    return platform() != "cpu"
+
+
+def compiler_options() -> tuple[tuple[str, Any], ...]:
+    """On a GPU, Triton's products take four times as long to compile and are hardly faster."""
+    return _known(("xla_gpu_enable_triton_gemm", False)) if platform() == "gpu" else ()
+
+
+@functools.cache
+def _known(*options: tuple[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """The options, if this version of XLA has them."""
+    try:
+        jax.jit(jnp.negative).lower(np.float32(0)).compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return ()
+    return options
 
 
 def aligned_array(shape: tuple[int, ...], dtype: np.dtype, allocate: Callable) -> np.ndarray:
@@ -25,6 +46,14 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype, allocate: Callable) -
     size = math.prod(shape) * dtype.itemsize
     buffer = allocate(size + _ALIGNMENT, np.uint8)
     return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def pad(array: Any, shape: tuple[int, ...]) -> Any:
+    """A copy of the array with zeros after it, until its first axes have this shape."""
+    array = np.asarray(array)
+    copy = aligned_array((*shape, *array.shape[len(shape) :]), array.dtype, np.zeros)
+    copy[tuple(map(slice, array.shape))] = array
+    return copy
 
 
 def device_memory() -> float:

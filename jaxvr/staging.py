@@ -36,6 +36,10 @@ class OnDevice:
     """A pytree that only stages read, so that it is never brought to the host."""
 
 
+class NeedsHost(TypeError):
+    """Traced code has met work that only the host can do."""
+
+
 class _Namespace:
     def __getattr__(self, name: str) -> Any:
         return getattr(np if _eager.get() else jnp, name)
@@ -63,10 +67,16 @@ def eagerly(eager: bool = True) -> Iterator[None]:
     """Choose the mode. As in XLA, overflow and division by zero pass in silence."""
     token = _eager.set(eager)
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), without_default_mesh(eager):
             yield
     finally:
         _eager.reset(token)
+
+
+def without_default_mesh(eager: bool) -> Any:
+    """Eager programs take their devices from their inputs, whatever `jax.set_mesh` has said."""
+    is_set = eager and not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set and not must_trace() else contextlib.nullcontext()
 
 
 def compilations() -> int:
@@ -75,26 +85,44 @@ def compilations() -> int:
 
 
 def program(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, with one limit on how many compiled programs all such functions keep."""
+    """`jax.jit`, with one limit on how many compiled programs all such functions keep.
+
+    One that turns out to read a stream runs operation by operation instead.
+    """
 
     def traced(*arguments: Any, classes: int, **keywords: Any) -> Any:
         global _compilations
+        with eagerly(False):
+            outputs = function(*arguments, **keywords)
         _compilations += 1
         if _compilations % _MOST_PROGRAMS == 0:
             for known in _programs:
                 known.clear_cache()
-        with eagerly(False):
-            return function(*arguments, **keywords)
+        return outputs
 
-    traced.__name__ = function.__name__
+    traced.__name__, need_host = function.__name__, set()
     names = "classes", *filter(None, [options.pop("static_argnames", None)])
-    compiled = jax.jit(traced, static_argnames=names, **{"static_argnums": (), **options})
-    _programs.append(compiled)
+
+    @functools.cache
+    def compiled(*compiler_options: tuple[str, Any]) -> Any:
+        settings = {"static_argnums": (), "compiler_options": dict(compiler_options), **options}
+        _programs.append(jax.jit(traced, static_argnames=names, **settings))
+        return _programs[-1]
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:
         # Only the structure's hash tells users' dataclasses apart; see `tree.pytree`.
-        return compiled(*arguments, classes=hash(jax.tree.structure(arguments)), **keywords)
+        if (classes := hash(jax.tree.structure(arguments))) not in need_host:
+            flags = hardware.compiler_options()
+            try:
+                # A program inside another can have no options of its own.
+                jitted = compiled(*(() if flags and must_trace(arguments) else flags))
+                return jitted(*arguments, classes=classes, **keywords)
+            except NeedsHost:
+                need_host.add(classes)
+        arguments = jax.tree.map(lambda a: jax.device_put(a) if _is_numpy(a) else a, arguments)
+        with jax.disable_jit(), eagerly(False):
+            return function(*arguments, **keywords)
 
     return run
 
@@ -121,7 +149,7 @@ def fetch(x: T) -> T:
     """The pytree with its short arrays in numpy, if the mode is eager."""
 
     def fetched(leaf: Any) -> Any:
-        return to_host(leaf)[()] if isinstance(leaf, jax.Array) and leaf.size <= _SHORT else leaf
+        return to_host(leaf)[()] if isinstance(leaf, jax.Array) and _is_short(leaf) else leaf
 
     return jax.tree.map(fetched, x, is_leaf=_is_on_device) if _eager.get() else x
 
@@ -222,6 +250,10 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
     """Zeros that take no memory until they are written, and that XLA adopts without a copy."""
     if not _eager.get():
         return jnp.zeros(shape, dtype)
+    return zeros_on_host(shape, dtype)
+
+
+def zeros_on_host(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return hardware.aligned_array(shape, np.dtype(dtype), np.zeros)
 
 
@@ -233,10 +265,20 @@ def write(array: Any, index: Any, entry: Any) -> Any:
     return array
 
 
+def _is_numpy(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic)
+
+
 def _is_on_device(node: Any) -> bool:
     return isinstance(node, OnDevice)
 
 
 def is_short(x: Any) -> bool:
     """Whether numpy is as quick as a program on all of these arrays that the host may hold."""
-    return all(getattr(leaf, "size", 1) <= _SHORT for leaf in jax.tree.leaves(x, _is_on_device))
+    return all(map(_is_short, jax.tree.leaves(x, _is_on_device)))
+
+
+def _is_short(leaf: Any) -> bool:
+    # Only stacks of matrices have three axes, and an accelerator keeps those.
+    size = getattr(leaf, "size", 1)
+    return size == 1 or (size <= _SHORT and not (leaf.ndim > 2 and hardware.on_accelerator()))

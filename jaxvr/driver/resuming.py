@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxvr import staging
 from jaxvr.driver.result import State
+from jaxvr.matrices.streamed import outlined
 from jaxvr.methods.base import bind
 from jaxvr.problems.base import Problem
 from jaxvr.tree import PyTree
@@ -43,9 +44,7 @@ def require_match(state: Any, problem: Problem, method: Any) -> None:
         return {path: (np.shape(leaf), jnp.result_type(leaf)) for path, leaf in leaves}
 
     # A state may lack caches, and a migrated one may hold more than a new one does.
-    needed = layout(
-        jax.eval_shape(first_state, problem, method, problem.as_params(state.params, "state"))
-    )
+    needed = layout(first_state(problem, method, problem.as_params(state.params, "state")))
     given = layout(state.method)
     if any(needed.get(path, found) != found for path, found in given.items()) or not (
         given.keys() <= needed.keys() or getattr(state.method, "is_migrated", False)
@@ -73,7 +72,11 @@ def by_path(x: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in leaves}
 
 
-@staging.program
 def first_state(problem: Problem, method: Any, params: PyTree) -> Any:
-    """The method's state before any epoch. Only its shapes are ever asked for."""
+    """The shapes of the method's state before any epoch."""
+    return jax.eval_shape(_first_state, outlined(problem), method, params)
+
+
+@staging.program
+def _first_state(problem: Problem, method: Any, params: PyTree) -> Any:
     return bind(method, problem, params).init(params, jnp.zeros(2, jnp.uint32))

@@ -58,7 +58,7 @@ def load_state(
         saved["names"].reshape(-1, *saved["names"].shape[-2:])[0], problem, task.method
     )
 
-    fresh = jax.eval_shape(resuming.first_state, task.problem, task.method, as_init(problem, init))
+    fresh = resuming.first_state(task.problem, task.method, as_init(problem, init))
     scalar: Any = object()
     lanes = saved["epoch"].shape
     monitor = Monitor(*[scalar for field in dataclasses.fields(Monitor) if not field.kw_only])

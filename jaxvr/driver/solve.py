@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from tqdm import tqdm
 
 from jaxvr import checks, constants, devices, frames, sampling, staging, tree
 from jaxvr.driver import implicit, loop, refining, resuming, timing
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.stopping import RUNNING, Status
-from jaxvr.methods.base import bind
+from jaxvr.methods.base import bind, declared
 from jaxvr.methods.preconditioned_svrg import preconditioned_svrg
 from jaxvr.problems import finite_sum
 from jaxvr.problems.base import Problem
@@ -111,23 +112,32 @@ def advance_eagerly(
     checkpoint: Callable[[], None] = lambda: None,
 ) -> loop.Run:
     """Run to the end, with a bar. `checkpoint` may raise after any epoch, to give the run up."""
+    streams = [matrix.reader.stream for matrix in task.problem.streams]
+    before = sum(stream.bytes_read for stream in streams)
     with Bar(progress, task.max_epochs, "epoch") as bar:
 
         def after_epoch(run: loop.Run) -> None:
             checkpoint()
             running = run.code == RUNNING
             worst = np.max(run.state.monitor.residual, where=running | ~running.any(), initial=0)
-            bar.show(int(run.clock), f"residual {worst:.1e}")
+            read = sum(stream.bytes_read for stream in streams) - before
+            note = f", {tqdm.format_sizeof(read, 'B')} read" * bool(streams)
+            bar.show(int(run.clock), f"residual {worst:.1e}{note}")
 
         return refining.refined(task, stepper, loop.advance(task, stepper, run, after_epoch))
 
 
 def solve_traced(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:
     """One XLA program, whose derivatives come from the solution alone."""
+    if task.problem.streams:
+        raise TypeError(
+            "a stream is read on the host, so it cannot be used under jit, vmap or grad"
+        )
     if task.timed:
         raise ValueError("timed needs a clock, so it cannot be used under jit, vmap or grad")
     problem = finite_sum.with_captured_values(task.problem, init if state is None else state.params)
-    result = _run(*lax.stop_gradient((tree.replace(task, problem=problem), init, key, state)))
+    arguments = lax.stop_gradient((tree.replace(task, problem=problem), init, key, state))
+    result = devices.on_automatic_axes(_run, *arguments)
     params, value = implicit.solution(problem, result.params, result.value)
     return tree.replace(result, params=params, value=value)
 
@@ -187,6 +197,12 @@ def as_task(
         )
     checks.require_choice("timed", timed, (False, True))
     tol = checks.as_positive("tol", tol, zero=True)
+    if problem.streams and (record_every or not declared(method).reads_in_order):
+        raise ValueError(
+            f"{'record_every' if record_every else repr(method)} cannot be used with a stream, "
+            "which is read in order. The default method can, without batch_size or inner_steps. "
+            "In one process so can svrg, with at most step_size and batch_size."
+        )
     problem = devices.let_compiler_partition(problem)
     return loop.Task(
         problem,

@@ -8,12 +8,15 @@ from jaxvr import checks, frames
 from jaxvr.matrices.base import Matrix
 from jaxvr.matrices.dense import Dense, as_dense
 from jaxvr.matrices.sparse import Sparse, as_sparse, is_sparse
+from jaxvr.streams.source import Stream
 
 __all__ = ["Dense", "Matrix", "Sparse", "as_input", "as_matrix", "is_sparse"]
 
 
 def as_input(X: Any) -> Any:
     """X as something with a shape and a real dtype, not yet copied."""
+    if isinstance(X, Stream):
+        return X
     if frames.is_frame(X):
         X = frames.as_matrix("X", X)
     if not is_sparse(X):

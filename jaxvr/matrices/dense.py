@@ -16,7 +16,7 @@ from jaxvr.matrices.base import Matrix
 from jaxvr.matrices.shifted import Shifted, find_origin
 from jaxvr.products import matmul
 from jaxvr.sampling import take
-from jaxvr.staging import is_traced, program, to_host
+from jaxvr.staging import is_traced, program
 from jaxvr.tree import pytree
 
 _BLOCK = 2**16  # entries copied and checked at a time, while they are in cache
@@ -104,12 +104,11 @@ def to_device(
     """
     if isinstance(array, jax.Array):
         array = array.astype(dtype)
-        finite = _finite_rows(array)
-        return array, finite if is_traced(finite) else to_host(finite)
+        return array, _finite_rows(array)
 
     # numpy's allocator gets huge pages, which makes this several times faster than `device_put`.
     size = math.prod(shape or array.shape) * dtype.itemsize
-    checks.require_memory(f"A {dtype} copy of {name}", size)
+    checks.require_memory(f"A {dtype} copy of {name}", size, checks.STREAM_IT.format(name))
     padded = hardware.aligned_array(shape or array.shape, dtype, np.zeros if shape else np.empty)
     copy = padded[tuple(map(slice, array.shape))]
     n, finite = len(array), np.ones(len(array), bool)

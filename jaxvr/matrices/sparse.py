@@ -18,10 +18,11 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO, BCSR
 
 from jaxvr import checks
+from jaxvr.hardware import pad
 from jaxvr.matrices.base import Matrix, Rows
 from jaxvr.matrices.shifted import Shifted, find_origin
 from jaxvr.sampling import take
-from jaxvr.staging import is_traced
+from jaxvr.staging import is_traced, zeros_on_host
 from jaxvr.tree import pytree, static
 
 _CHUNK_COST = 3  # of a chunk's scatter, in entries
@@ -196,6 +197,20 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
     stored = Sparse(by_row.result(), by_column, X.shape)
     matrix = stored if origin is None else Shifted(stored, cast(Array, origin))
     return jax.device_put(matrix), finite
+
+
+def from_rows(X: scipy.sparse.csr_array) -> Sparse:
+    """A matrix that is quick to build and slower to use: both layouts are in the rows' order."""
+    size = (1 << max(6, (X.nnz - 1).bit_length()),)
+    rows = np.repeat(np.arange(X.shape[0], dtype=np.int32), np.diff(X.indptr))
+    rows, columns, data = (
+        pad(a[: X.nnz], size) for a in (rows, X.indices.astype(np.int32), X.data)
+    )
+    by_row = Chunks(columns[:, None], data[:, None], rows, cast(Array, X.indptr.astype(np.int32)))
+    by_column = Chunks(
+        rows[:, None], data[:, None], columns, zeros_on_host((X.shape[1] + 1,), np.int32)
+    )  # type: ignore[arg-type]
+    return Sparse(by_row, by_column, X.shape)
 
 
 def _cut(matrix: Any) -> Chunks:

@@ -43,6 +43,11 @@ class Offers:
     shares_batches: ClassVar[bool] = True
 
     @property
+    def reads_in_order(self) -> bool:
+        """Whether the method can run on a stream."""
+        return False
+
+    @property
     def follows_paths(self) -> bool:
         """Whether a sweep should by default start each lane from its neighbours' answers."""
         return False

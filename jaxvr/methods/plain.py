@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxvr import checks, hardware, sampling, staging, tree
+from jaxvr import checks, sampling, staging, tree
 from jaxvr.methods.base import Method, MethodState, Watch, blank, first_state, inner_loop
 from jaxvr.methods.stepper import StagedStepper
 from jaxvr.problems import smoothness
@@ -97,9 +97,13 @@ class PlainMethod(Method[PlainState]):
         return self.sampling == "importance"
 
     def batch(self, problem: Problem) -> int:
-        """The batch size. XLA's cost for each step is worth a few rows, so large problems batch."""
+        """The batch size. It depends on the problem alone, so that runs compare across devices.
+
+        A step costs a CPU as much as a few rows do, and a GPU 7 µs, so a pass takes at most about
+        4,000 of them.
+        """
         root = 2 ** round(math.log2(problem.n) / 2)
-        automatic = min(4096, root) if hardware.on_accelerator() else min(64, max(1, root // 8))
+        automatic = max(min(64, root // 8), 2 ** (problem.n // 4096).bit_length(), 1)
         return self.batch_size or max(automatic, problem.least_batch)
 
     def steps_for(self, problem: Problem, passes: float) -> int:

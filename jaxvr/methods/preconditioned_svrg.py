@@ -69,6 +69,10 @@ class PreconditionedSVRG(Method[PreconditionedState]):
         return self.step_size is None
 
     @property
+    def reads_in_order(self) -> bool:
+        return self.batch_size is None and self.inner_steps is None
+
+    @property
     def is_automatic(self) -> bool:
         """Whether no option is given."""
         options = self.step_size, self.batch_size, self.inner_steps, self.preconditioner

@@ -13,7 +13,6 @@ from jax import Array
 
 from jaxvr.matrices import Matrix
 from jaxvr.staging import stage
-from jaxvr.tree import PyTree
 
 _ROWS = 16
 _SHARE = float(np.finfo(np.float32).eps) ** 0.65
@@ -27,10 +26,10 @@ def in_matrix(X: Matrix, n: Any, has_intercept: Any) -> Array:
 
 
 @stage
-def in_data(data: PyTree) -> Array:
+def in_data(problem: Any) -> Array:
     """Any loss may have an intercept."""
-    floats = (leaf for leaf in jax.tree.leaves(data) if leaf.dtype == np.float32)
-    return jnp.array([_columns(leaf[_some_rows(len(leaf))])[1].any() for leaf in floats]).any()
+    leaves = jax.tree.leaves(problem.examples(_some_rows(problem.n)))
+    return jnp.array([_columns(a)[1].any() for a in leaves if a.dtype == np.float32]).any()
 
 
 def _some_rows(n: Any) -> Array:

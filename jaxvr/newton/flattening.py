@@ -11,18 +11,23 @@ from jaxvr.newton.general_objective import GeneralObjective
 from jaxvr.newton.linear_objective import LinearObjective
 from jaxvr.newton.objective import Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
+from jaxvr.newton.streamed_objective import StreamedObjective
 from jaxvr.problems.base import Problem
 from jaxvr.problems.finite_sum import FiniteSum
 from jaxvr.problems.linear import LinearModel
 from jaxvr.staging import xp
 from jaxvr.tree import PyTree
 
-_OBJECTIVES: dict[type, Any] = {LinearModel: LinearObjective, FiniteSum: GeneralObjective}
+_OBJECTIVES: dict[type, Any] = {
+    LinearModel: (LinearObjective, StreamedObjective),
+    FiniteSum: (GeneralObjective, GeneralObjective),
+}
 
 
 def flatten(problem: Problem, params: PyTree) -> Objective:
     """The problem in flat coordinates. `params` is where a run starts, if that was given."""
-    return _OBJECTIVES[type(problem)].of(problem, params)
+    in_memory, streamed = _OBJECTIVES[type(problem)]
+    return (streamed if problem.streams else in_memory).of(problem, params)
 
 
 def plan_for(objective: Objective, **overrides: Any) -> plan.Plan:

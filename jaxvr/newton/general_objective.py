@@ -147,7 +147,9 @@ class GeneralObjective(Objective):
             coordinates,
             regularisers.flatten(staging.fetch(problem.regulariser), coordinates),
             baseline=None,
-            shape=Shape(n, dim, 1, tree.size(problem.data) + dim, "general"),
+            shape=Shape(
+                n, dim, 1, problem.entries + dim, "general", streamed=bool(problem.streams)
+            ),
             sizes=(n, dim),
             eps=max(float(np.finfo(dtype).eps) for dtype in dtypes),
             terms=FlatSum(bare, coordinates),
@@ -192,7 +194,7 @@ class GeneralObjective(Objective):
 
     def is_blurred(self, point: Point, diagonal: Array) -> Array:
         is_single = self.eps > np.finfo(np.float64).eps
-        return blurring.in_data(self.terms.problem.data) if is_single else xp.zeros((), bool)
+        return blurring.in_data(self.terms.problem) if is_single else xp.zeros((), bool)
 
 
 @stage
@@ -208,7 +210,7 @@ def _evaluate(terms: FlatSum, w: Array, counted: Counted | None) -> tuple[Array,
 @stage
 def _sample(hessian: GeneralHessian, batch: Batch) -> GeneralHessian:
     problem, dtype = hessian.terms.problem, hessian.w.dtype
-    data = jax.tree.map(lambda leaf: take(leaf, batch.rows), problem.data)
+    data = problem.examples(batch.rows)
     weights = len(batch.rows) * problem.batch_weights(batch, dtype)
     terms = tree.replace(hessian.terms, problem=tree.replace(problem, data=data, weights=weights))
     return tree.replace(hessian, terms=terms, rows=Counted(jnp.ones_like(weights)))

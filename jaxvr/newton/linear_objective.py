@@ -39,8 +39,8 @@ class LinearObjective(Objective):
 
     difference_cost = 1
 
-    @staticmethod
-    def of(problem: LinearModel, start: LinearParams | None) -> "LinearObjective":
+    @classmethod
+    def of(cls, problem: LinearModel, start: LinearParams | None) -> "LinearObjective":
         """The objective. `start` helps to find the null model, if the loss has a domain."""
         (n, d), regulariser = problem.X.shape, staging.fetch(problem.regulariser)
         # What stages never read is dropped, so that it does not tell their programs apart.
@@ -53,7 +53,7 @@ class LinearObjective(Objective):
         is_plain = model.X.origin is None and staging.is_eager() and not devices.is_spread(problem)
         if is_plain and shape != (n, d):
             model = padding.padded(model, shape)
-            origin = None if origin is None else padding.pad(origin, shape[1:])
+            origin = None if origin is None else hardware.pad(origin, shape[1:])
 
         width, first, dtype = model.X.shape[1], int(problem.fit_intercept), model.X.dtype
         unused: Any = (np.arange(first + width) >= first + d).astype(dtype)
@@ -78,8 +78,8 @@ class LinearObjective(Objective):
         w = coordinates.from_params(null.params)
         classifies = problem.row_loss.classifies and regulariser.is_smooth and model.offset is None
         entries = math.prod(shape) if model.X.is_dense else model.X.entries
-        layout = "dense" if model.X.is_dense else "sparse"
-        return LinearObjective(
+        layout = "dense" if model.X.is_dense else "streamed" if problem.streams else "sparse"
+        return cls(
             coordinates,
             flat,
             Baseline(
@@ -97,6 +97,7 @@ class LinearObjective(Objective):
                 entries + shape[0],
                 layout,
                 problem.row_loss.separate_outputs,
+                bool(problem.streams),
             ),
             sizes=(n, first + d),
             eps=float(np.finfo(dtype).eps),
@@ -119,7 +120,12 @@ class LinearObjective(Objective):
 
     def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         # Predicting afresh, rather than adding X·direction to z, stops rounding from piling up.
-        near, far, loss = point.rows, self._predict(line.end), self.design.model.row_loss
+        return self._search_towards(self._predict(line.end), point, line, limit, roughly)
+
+    def _search_towards(
+        self, far: Predictions, point: Point, line: Line, limit: float | None, roughly: Any
+    ) -> Move:
+        near, loss = point.rows, self.design.model.row_loss
         by_slope, strided = loss.convex, loss.convex and _stride(far.z) > 4
 
         def along(t: Array) -> tuple[Array | None, Array, None]:
@@ -210,13 +216,16 @@ class LinearObjective(Objective):
         z = z if offset is None else _with_offset(z, offset)
         return Predictions(z, None, xp.ones((), w.dtype))
 
-    def _between(self, w: Array, near: Predictions, far: Predictions, t: Array) -> Point:
+    def _between(
+        self, w: Array, near: Predictions, far: Predictions, t: Array, grad: Any = None
+    ) -> Point:
         """The point w, whose predictions lie the share t of the way from `near` to `far`."""
         loss, means, rows = _evaluate(self._targets, near.z, far.z, t)
         magnitude, curvature = xp.maximum(means[0], xp.abs(loss)), means[1]
         dispersion = means[2] / xp.maximum(curvature, np.finfo(w.dtype).tiny)
         error = staging.select(t == 1, far.error, xp.abs(1 - t) * near.error + t)
-        grad, rows = self.design.backward(rows.derivative), tree.replace(rows, error=error)
+        grad = self.design.backward(rows.derivative) if grad is None else grad
+        rows = tree.replace(rows, error=error)
         point = Point(w, loss, grad, magnitude, dispersion, curvature / len(w), rows)
         return point.penalised(self.regulariser)
 

@@ -3,12 +3,11 @@
 The added rows have weight 0 and the added columns are 0, so neither changes the solution.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from jaxvr import hardware, tree
+from jaxvr import tree
+from jaxvr.hardware import pad
 from jaxvr.matrices import Dense
 from jaxvr.problems.linear import LinearModel
 
@@ -49,11 +48,3 @@ def padded(model: LinearModel, shape: tuple[int, int]) -> LinearModel:
         "offset": None if model.offset is None else pad(model.offset, (n,)),
     }
     return tree.replace(model, **jax.device_put(arrays))
-
-
-def pad(array: Any, shape: tuple[int, ...]) -> Any:
-    """A copy of the array with zeros after it, until its first axes have this shape."""
-    array = np.asarray(array)
-    copy = hardware.aligned_array((*shape, *array.shape[len(shape) :]), array.dtype, np.zeros)
-    copy[tuple(map(slice, array.shape))] = array
-    return copy

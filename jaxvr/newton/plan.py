@@ -11,6 +11,7 @@ _MOST_FACTORED = 4096  # Factoring a matrix costs the cube of its size.
 _MOST_BLOCK_ENTRIES = 2**24
 _MOST_SAMPLED = 2**22
 _SMALL_GRAM = 2**25  # So many multiplications take about a millisecond.
+_ACCELERATED_GRAM = 2**35  # A GPU takes about as long for these.
 _PRODUCTS_PER_READ = 32  # A matrix product does so many operations while one entry is read.
 _AMPLE_SAMPLE = 64  # With so many rows for each coordinate, an even sample is nearly exact.
 _SMALL_SAMPLE = 16  # With fewer, inner steps gain more by correcting P than they cost.
@@ -24,8 +25,9 @@ class Shape(NamedTuple):
     dim: int
     outputs: int
     entries: int  # One pass over the data for one output costs as much as reading these.
-    layout: str  # "dense" or "sparse" for a linear model, and otherwise "general".
+    layout: str  # "dense", "sparse" or "streamed" for a linear model, and otherwise "general".
     separate: bool = False  # The outputs are separate problems.
+    streamed: bool = False  # The rows are read from a stream, in order.
 
     @property
     def is_sparse(self) -> bool:
@@ -44,6 +46,7 @@ class Plan:
         which for l2 alone is "rescaled" to fit each output.
       sample: the rows from which a "sampled" P is built.
       by_leverage: whether they are drawn by leverage from the start, rather than evenly.
+      keeps_sample: whether an even sample is the same each time, so that it is read only once.
       rank: that of a "nystrom" sketch.
       cost: of building P, in passes over the data.
       upkeep: the cost of building it again.
@@ -58,6 +61,7 @@ class Plan:
     blocks: str
     sample: int | None
     by_leverage: bool
+    keeps_sample: bool
     rank: int | None
     cost: float
     upkeep: float
@@ -96,14 +100,16 @@ def choose(
     inner_steps: int | None = None,
 ) -> Plan:
     """The plan. The last three arguments override it."""
-    n, dim, outputs, entries, layout, separate = shape
+    n, dim, outputs, entries, layout, separate, streamed = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
     affordable = min(n // 4, 96 * dim, 32 * entries // dim**2)
     ample = min(n // 16, 8 * entries // dim**2, _MOST_SAMPLED // dim)
     for_all = min(n // 2, 16 * outputs * entries // dim**2) * (separate and step == "smooth")
     sample = min(n, max(8 * dim, 2000, affordable, ample, for_all))
+    if streamed:  # Readings are dear, so the sample is as large as is fair to hold.
+        sample = min(n, max(8 * dim, 2000, min(n // 4, 2 * _MOST_SAMPLED // dim)))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
-    kind = preconditioner or _preconditioner(shape, step)
+    kind = preconditioner or _preconditioner(shape, step, accelerator)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):
         raise ValueError('preconditioner="woodbury" needs a dense X and no penalty but l2')
 
@@ -121,7 +127,7 @@ def choose(
 
     size = batch_size or max(256, n // (16 if accelerator else 1024), dim * max(3, outputs // 4))
     pays = kind == "sampled" and not deferred and layout != "sparse" and n >= max(4 * size, 4000)
-    pays &= (accelerator or sample < _SMALL_SAMPLE * dim) and not separate
+    pays &= (accelerator or sample < _SMALL_SAMPLE * dim) and not (separate or streamed)
     batches = None
     if (pays and step in ("smooth", "piecewise")) or batch_size or inner_steps:
         batches = inner_steps or int(min(max(0.6 * n / size, 8), 128)), size
@@ -132,7 +138,10 @@ def choose(
         step=step,
         blocks=blocks,
         sample=sample if kind == "sampled" else None,
-        by_leverage=kind == "sampled" and (sample < _AMPLE_SAMPLE * dim or batches is not None),
+        by_leverage=kind == "sampled"
+        and not streamed
+        and (sample < _AMPLE_SAMPLE * dim or batches is not None),
+        keeps_sample=streamed,
         rank=rank if kind == "nystrom" else None,
         cost=round(cost, 1),
         upkeep=round(cost * n / (n + dim) if kind == "woodbury" else cost, 1),
@@ -145,8 +154,8 @@ def choose(
     return plan
 
 
-def _preconditioner(shape: Shape, step: str) -> str:
-    n, dim, outputs, entries, layout, separate = shape
+def _preconditioner(shape: Shape, step: str, accelerator: bool) -> str:
+    n, dim, outputs, entries, layout, separate, streamed = shape
     is_wide = layout == "dense" and max(200, 2 * n) < dim and n <= _MOST_FACTORED
     if step == "smooth" and is_wide and not separate:
         return "woodbury"
@@ -154,11 +163,15 @@ def _preconditioner(shape: Shape, step: str) -> str:
     if dim > _ALWAYS_FACTOR and not (dim <= most and dim**2 <= 4 * entries):
         return "diagonal" if separate else "nystrom"
     small = layout != "general" and n * (outputs * dim) ** 2 <= _SMALL_GRAM
+    small |= (
+        accelerator and layout == "dense" and n * outputs * dim * max(dim, 256) <= _ACCELERATED_GRAM
+    )
+    small &= not streamed
     return "cholesky" if n <= 2 * max(8 * dim, 2000) or small else "sampled"
 
 
 def _blocks(shape: Shape, step: str, kind: Any) -> str:
-    n, dim, outputs, _, _, separate = shape
+    n, dim, outputs, _, _, separate, _ = shape
     is_small = max(n, 2 * outputs * dim) * (outputs * dim) ** 2 <= 8 * _SMALL_GRAM
     if outputs == 1 or (kind == "cholesky" and is_small and not separate):
         return "joint"

@@ -2,16 +2,20 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxvr import checks, estimator, staging, tree
+from jaxvr.matrices.streamed import Streamed, streams_in
 from jaxvr.problems.evaluation import Evaluation
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.sampling import Batch, take
+from jaxvr.streams.reader import Piece
 from jaxvr.tree import PyTree, Scalar
 
 
@@ -83,6 +87,35 @@ class Problem(WeightedRows):
     def is_smooth(self) -> bool:
         """Whether `grad` covers the whole objective, so that `prox` does nothing."""
         return self.regulariser.is_smooth
+
+    @property
+    def streams(self) -> list[Streamed]:
+        """The parts of the data that are read a block at a time."""
+        return streams_in(self)
+
+    @property
+    def widest_stream(self) -> Streamed:
+        return max(self.streams, key=lambda stream: stream.entries)
+
+    def for_each_part(self, visit: Callable[[Any, Piece], None], blocks: Any = None) -> None:
+        """Visit the problem of each piece of its widest stream, and that piece."""
+        stream = self.widest_stream
+        stream.can_read()
+        weights = (
+            np.ones(1, checks.float_dtype(stream.dtype))
+            if self.weights is None
+            else np.asarray(self.weights)
+        )
+
+        def of_piece(piece: Piece) -> None:
+            own = piece.of(np.broadcast_to(weights, self.n))
+            visit(self.part(piece, own * (len(own) / piece.length)), piece)
+
+        stream.reader.for_each(of_piece, stream.dtype, blocks)
+
+    @abc.abstractmethod
+    def part(self, piece: Piece, weights: Any) -> "Problem":
+        """The problem of one piece's rows, in memory."""
 
     def loss(self, params: PyTree) -> Array:
         """The weighted mean loss, without penalties."""

@@ -1,24 +1,40 @@
 """Checking a linear model's input, and putting it on the device."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxvr import checks, frames, matrices, narrowing, staging
+from jaxvr import checks, devices, frames, matrices, narrowing, staging
 from jaxvr.checks import Array
+from jaxvr.matrices.streamed import as_streamed
 from jaxvr.penalties import Box, box
 from jaxvr.problems import losses
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.regulariser import Regulariser
+from jaxvr.streams.reader import Reader
+from jaxvr.streams.source import Stream
 
-# From the targets and which rows count (None for all), the loss and the targets in its coding.
-_Encode = Callable[[Array, Array], tuple[losses.Loss, Array]]
+
+class _Options(NamedTuple):
+    n: int
+    dtype: np.dtype
+    intercept: bool
+    wide_targets: bool
+
+
+class Rows(NamedTuple):
+    loss: losses.Loss
+    y: Array
+    weights: Array | None
+    offset: Array | None
+    total_weight: Array | None
 
 
 def build(
-    encode: _Encode,
+    loss: losses.Loss,
     X: Any,
     y: Any,
     regulariser: Regulariser,
@@ -37,38 +53,122 @@ def build(
     if n == 0 or d + intercept == 0:
         raise ValueError(f"X has no {'columns' if n else 'rows'}: its shape is {X.shape}")
 
-    weights, total = checks.as_weights(weights, n, dtype), _total(weights, n, dtype)
-    counts = np.ones(n, bool) if weights is None else weights != 0
-    y = checks.as_array("y", y)
-    if not (wide_targets and y.ndim > 1 and len(y) == n and y.shape[1:] != (1,)):
-        if y.ndim == 2 and len(y) == n and y.shape[1] > 1:
-            raise ValueError(
-                f"y must have one entry for each of the {n} rows, not {y.shape}. To fit each "
-                "column, build the problem with y[:, 0] and call jaxvr.sweep(problem, y=y.T)."
-            )
-        y = checks.as_column("y", y, n)
-    loss, y = encode(_clean("y", y, weights, dtype), counts)
-    outputs = loss.outputs
-    if offset is not None:
-        offset = _clean("offset", _as_offset(offset, (n, *outputs)), weights, dtype)
-    regulariser = _fitted_to(regulariser, (d, *outputs), dtype)
+    y, weights, offset = (
+        None if rows is None else checks.as_array(name, rows)
+        for name, rows in {"y": y, "weights": weights, "offset": offset}.items()
+    )
+    if reader := Reader("X", X) if isinstance(X, Stream) else None:
+        n, join = reader.shape[0], functools.partial(_of_all_processes, reader)
+        y, weights, offset = map(join, (y, weights, offset))
+    rows = _checked_anywhere(
+        loss, y, weights, offset, _Options(n, dtype, bool(intercept), wide_targets)
+    )
+    regulariser, y = _fitted_to(regulariser, (d, *rows.loss.outputs), dtype), rows.y
 
-    frames.require_preserved("X", given, X, dtype, weights, narrowing.FEATURE_SHARE)
-    matrix, finite = matrices.as_matrix(X, weights)
-    sound = checks.require_finite_rows("X", finite, weights)
-    y = checks.namespace(y, sound).where(sound, y, np.nan).astype(dtype)
-    y, weights, offset, regulariser = jax.device_put((y, weights, offset, regulariser))
+    if reader:
+        matrix, columns = as_streamed(reader, rows.weights), X.columns
+    else:
+        frames.require_preserved("X", given, X, dtype, rows.weights, narrowing.FEATURE_SHARE)
+        (matrix, finite), columns = matrices.as_matrix(X, rows.weights), frames.labels(given)
+        if staging.is_traced(sound := checks.require_finite_rows("X", finite, rows.weights)):
+            y = jnp.where(sound, y, np.nan)
+    y, weights, offset, regulariser = jax.device_put((y, rows.weights, rows.offset, regulariser))
     narrowed = X.dtype == np.float64 and dtype == np.float32
-    options = bool(intercept), narrowed, None, total
-    problem = LinearModel(matrix, y, weights, offset, regulariser, loss, *options)
-    return frames.with_columns(problem, frames.labels(given))
+    problem = LinearModel(
+        matrix,
+        y,
+        weights,
+        offset,
+        regulariser,
+        rows.loss,
+        bool(intercept),
+        narrowed,
+        None,
+        rows.total_weight,
+    )
+    return frames.with_columns(problem, columns)
 
 
-def _total(weights: Any, n: int, dtype: np.dtype) -> Array | None:
-    with np.errstate(over="ignore"):
-        return (
-            None if weights is None else checks.as_column("weights", weights, n).astype(dtype).sum()
+def _checked_anywhere(loss: Any, y: Array, weights: Any, offset: Any, options: _Options) -> Rows:
+    """Arrays on a device are checked there, and come to the host only to explain a doubt."""
+    given = devices.let_compiler_partition((y, weights, offset))
+    if any(map(checks.is_on_device, given)) and not staging.must_trace(loss, given):
+        if loss.outputs == (0,) and (largest := float(_largest(y, weights, options))) < 2**24:
+            loss = losses.Multinomial(max(2, int(largest) + 1))
+        if loss.outputs != (0,):
+            with staging.without_default_mesh(True):
+                rows, is_sound, is_whole = _checked_on_device(loss, *given, options)
+            if is_sound:  # A trace cannot tell labels from proportions.
+                return rows._replace(loss=loss) if is_whole else rows
+    return _checked(loss, y, weights, offset, options)
+
+
+def weights_of(weights: Any, n: int, dtype: np.dtype) -> Array | None:
+    """`checks.as_weights`, on the device if they are there."""
+    if checks.is_on_device(weights):
+        scaled, is_sound = _weights_on_device(weights, n, dtype)
+        if staging.is_traced(is_sound) or is_sound:
+            return scaled
+    return checks.as_weights(weights, n, dtype)
+
+
+def targets_for(problem: LinearModel, y: Array) -> Array:
+    """Other targets for the problem. One with no finite fit is let through, to get its status."""
+    options = _Options(problem.n, problem.X.dtype, False, problem.y.ndim > 1)
+    return _checked(problem.row_loss, y, problem.weights, None, options).y
+
+
+def _checked(loss: Any, y: Array, weights: Any, offset: Any, options: _Options) -> Rows:
+    (n, dtype, intercept, wide_targets), total = options, None
+    if weights is not None:
+        with np.errstate(over="ignore"):
+            total = checks.as_column("weights", weights, n).astype(dtype).sum()
+    weights = checks.as_weights(weights, n, dtype)
+    counts = np.ones(n, bool) if weights is None else weights != 0
+    has_columns = y.ndim > 1 and len(y) == n and y.shape[1:] != (1,)
+    if has_columns and not wide_targets:
+        raise ValueError(
+            f"y must have one entry for each of the {n} rows, not {y.shape}. To fit each "
+            "column, build the problem with y[:, 0] and call jaxvr.sweep(problem, y=y.T)."
         )
+    y = _clean("y", y if has_columns else checks.as_column("y", y, n), weights, dtype)
+    fitted, y = loss.for_targets(y, counts, intercept)
+    if offset is not None:
+        offset = _clean("offset", _as_offset(offset, (n, *fitted.outputs)), weights, dtype)
+    # A user's loss may be wrapped as a constant, and must stay so.
+    return Rows(
+        fitted if isinstance(loss, losses.Loss) else loss, y.astype(dtype), weights, offset, total
+    )
+
+
+@functools.partial(staging.program, static_argnums=4)
+def _checked_on_device(loss: Any, y: Array, weights: Any, offset: Any, options: _Options) -> tuple:
+    """What is bad becomes NaN. A y that hardly varies may be of one class, or lose its digits."""
+    rows = _checked(loss, y, weights, offset, options)
+    counts = True if weights is None else (rows.weights != 0).reshape(-1, *[1] * (rows.y.ndim - 1))  # type: ignore[union-attr]
+    low, high = rows.y.min(where=counts, initial=np.inf), rows.y.max(where=counts, initial=-np.inf)
+    varies = high - low > 1e4 * np.finfo(options.dtype).eps * jnp.maximum(abs(low), abs(high))
+    has_nan = jnp.array([jnp.isnan(a).any() for a in jax.tree.leaves(rows[1:])]).any()
+    return rows, varies & ~has_nan, (rows.y % 1 == 0).all(where=counts)
+
+
+@functools.partial(staging.program, static_argnums=(1, 2))
+def _weights_on_device(weights: Array, n: int, dtype: np.dtype) -> tuple:
+    scaled: Any = checks.as_weights(weights, n, dtype)
+    return scaled, ~jnp.isnan(scaled).any()
+
+
+@functools.partial(staging.program, static_argnums=2)
+def _largest(y: Array, weights: Any, options: _Options) -> Array:
+    y = checks.as_column("y", y, options.n)
+    return (
+        y if weights is None else jnp.where(checks.as_column("weights", weights, len(y)), y, 0)
+    ).max()
+
+
+def _of_all_processes(reader: Reader, rows: Array | None) -> Array | None:
+    is_own = rows is not None and rows.shape[:1] == reader.stream.shape[:1]
+    return reader.joined(rows) if is_own else rows
 
 
 def _clean(name: str, rows: Array, weights: Array | None, dtype: np.dtype) -> Array:

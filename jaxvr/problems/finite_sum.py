@@ -12,12 +12,15 @@ from jax.flatten_util import ravel_pytree
 
 from jaxvr import checks, constants, estimator, frames, hardware, narrowing, sampling, staging, tree
 from jaxvr.matrices.dense import to_device
-from jaxvr.problems import closures
+from jaxvr.matrices.streamed import Streamed, is_streamed
+from jaxvr.problems import building, closures
 from jaxvr.problems.base import Problem, Table, scalar_dtype
 from jaxvr.problems.evaluation import Evaluation
 from jaxvr.problems.regulariser import Regulariser, as_regulariser
 from jaxvr.products import at_full_precision, matmul
 from jaxvr.sampling import Batch, take
+from jaxvr.streams.reader import Piece, Reader
+from jaxvr.streams.source import Stream
 from jaxvr.tree import PyTree, Scalar, pytree, static
 
 _CHUNK = 2**18  # entries of the data that a full pass holds at a time: they stay in cache
@@ -59,17 +62,23 @@ def finite_sum(
     for name, leaf in zip(names, given, strict=True):
         if frames.is_frame(leaf):
             frames.require_numbers(name, leaf)
-    arrays = list(map(checks.as_array, names, given))
+    arrays = [
+        x if isinstance(x, Stream) else checks.as_array(name, x)
+        for name, x in zip(names, given, strict=True)
+    ]
     shapes = {name: array.shape for name, array in zip(names, arrays, strict=True)}
     if len(lengths := {shape[:1] for shape in shapes.values()}) != 1 or lengths & {(), (0,)}:
         raise ValueError(
             f"data must be arrays with the same, non-zero number of rows: got {shapes}"
         )
 
-    weights = checks.as_weights(weights, len(arrays[0]), checks.float_dtype(np.float64))
-    leaves = []
+    weights = building.weights_of(weights, arrays[0].shape[0], checks.float_dtype(np.float64))
+    leaves: list[Any] = []
     for name, source, array in zip(names, given, arrays, strict=True):
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if isinstance(array, Stream):
+            leaves.append(_streamed(name, array, dtype, weights))
+            continue
         frames.require_preserved(name, source, array, dtype, weights, narrowing.VALUE_SHARE)
         leaf, finite = to_device(name, array, dtype)
         sound = checks.require_finite_rows(name, finite, weights)
@@ -89,6 +98,19 @@ def finite_sum(
     )
 
 
+def _streamed(name: str, stream: Stream, dtype: Any, weights: Any) -> Streamed:
+    if jax.process_count() > 1 or stream.is_sparse:
+        raise ValueError(
+            f"{name} is a stream, which in a finite sum must be dense and in one process"
+        )
+    reader, block = Reader(name, stream), stream.block(0)
+    reader.counts = None if weights is None else staging.to_host(weights) != 0
+    narrowing.require_preserved(
+        name, block, dtype, weights if weights is None else weights[: len(block)]
+    )
+    return Streamed.of(reader, dtype)
+
+
 @pytree
 class FiniteSum(Problem):
     """A snapshot keeps nothing for each example, so a gradient difference takes two gradients."""
@@ -106,7 +128,20 @@ class FiniteSum(Problem):
 
     @property
     def n(self) -> int:
-        return len(jax.tree.leaves(self.data)[0])
+        return jax.tree.leaves(self.data, is_streamed)[0].shape[0]
+
+    @property
+    def entries(self) -> int:
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.data, is_streamed))
+
+    def examples(self, rows: Any) -> PyTree:
+        def of_leaf(leaf: Any) -> Array:
+            return leaf.take(rows) if is_streamed(leaf) else take(leaf, rows)
+
+        return jax.tree.map(of_leaf, self.data, is_leaf=is_streamed)
+
+    def part(self, piece: Piece, weights: Any) -> "FiniteSum":
+        return tree.replace(self, data=self.examples(piece.rows), weights=weights, usable=None)
 
     def as_params(self, params: Any, name: str) -> PyTree:
         def as_leaf(leaf: Any) -> Array:
@@ -202,7 +237,7 @@ class FiniteSum(Problem):
         """The unweighted loss of each of these rows."""
         if (usable := self.usable_rows()) is not None:
             rows = jnp.where(take(usable, rows), rows, jnp.argmax(usable).astype(rows.dtype))
-        examples = tree.widen(jax.tree.map(lambda leaf: take(leaf, rows), self.data))
+        examples = tree.widen(self.examples(rows))
         each = jax.vmap(self.example_loss, (None, 0, *[None] * len(self.captured)))
         losses = at_full_precision(each, params, examples, *self.captured)
         if not hasattr(losses, "shape") or losses.size != len(rows):
@@ -221,18 +256,20 @@ class FiniteSum(Problem):
         """One pass in bounded memory: the sum of `add(rows, weights)`, and `each(rows)` joined."""
         # A chunk's gradient costs as much as the parameters are large, so it must not be smaller.
         entries = max(_CHUNK, 4 * tree.size(params))
-        most = max(256, min(entries * self.n // tree.size(self.data), 2**15 // width, self.n))
+        most = max(256, min(entries * self.n // self.entries, 2**15 // width, self.n))
         chunks = -(-self.n // most)
         even = 1 if chunks == 1 else math.gcd(hardware.even_length(), 48)
         size = even * -(-self.n // (even * chunks))
         dtype = scalar_dtype(params)
 
-        def visit(start: Array) -> tuple[PyTree, Array | None]:
+        def visit(start: Any, size: int = size, end: int = self.n) -> tuple[PyTree, Array | None]:
             rows = start + jnp.arange(size, dtype=jnp.int32)
-            batch = Batch(jnp.minimum(rows, self.n - 1), (rows < self.n).astype(dtype))
+            batch = Batch(jnp.minimum(rows, end - 1), (rows < end).astype(dtype))
             weights = self.batch_weights(batch, dtype) * (size / self.n)
             return add and add(batch.rows, weights), each and each(batch.rows)
 
+        if (streams := self.streams) and streams[0].can_read():
+            return self._over_pieces(visit)
         if chunks == 1:
             return visit(jnp.int32(0))
 
@@ -244,6 +281,20 @@ class FiniteSum(Problem):
         zero = tree.zeros_like(jax.eval_shape(visit, jnp.int32(0))[0])
         total, rows = lax.scan(accumulate, zero, starts)
         return total, None if rows is None else rows.reshape(-1, *rows.shape[2:])[: self.n]
+
+    def _over_pieces(self, visit: Callable) -> tuple[PyTree, Any]:
+        """The same pass, as the widest stream is read. The others follow it."""
+        totals: list[PyTree] = []
+        joined: list[Any] = []
+        stream = self.widest_stream
+
+        def of_piece(piece: Piece) -> None:
+            total, rows = visit(piece.start, len(piece.values), piece.start + piece.length)
+            totals[:] = [tree.add(totals[0], total) if totals else total]
+            joined.append(None if rows is None else rows[: piece.length])
+
+        stream.reader.for_each(of_piece, stream.dtype)
+        return totals[0], None if joined[0] is None else jnp.concatenate(joined)
 
 
 def with_captured_values(problem: Problem, params: PyTree) -> Problem:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxvr import checks, frames, tree
-from jaxvr.matrices import Matrix
+from jaxvr.matrices import Matrix, streamed
+from jaxvr.matrices.shifted import Shifted
 from jaxvr.problems.base import Problem, Table
 from jaxvr.problems.evaluation import Evaluation
 from jaxvr.problems.linear_params import LinearParams, linear_params
@@ -15,6 +18,7 @@ from jaxvr.problems.null_model import null_model
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.sampling import Batch, take
 from jaxvr.staging import OnDevice
+from jaxvr.streams.reader import Piece
 from jaxvr.tree import PyTree, Scalar, pytree, static
 
 
@@ -64,7 +68,7 @@ class LinearModel(Problem):
 
     def _summary(self) -> list[str]:
         n, *rest = super()._summary()
-        kind = "dense" if self.X.is_dense else "sparse"
+        kind = "dense" if self.X.is_dense else "streamed" if self.streams else "sparse"
         classes = [f"{count} classes" for count in self.outputs]
         rest += ["intercept"] * self.fit_intercept
         return [n, f"d={self.X.shape[1]:,}", *classes, f"{kind} {self.X.dtype}", *rest]
@@ -155,6 +159,12 @@ class LinearModel(Problem):
             weights=None if plain else len(batch.rows) * self.batch_weights(batch, self.X.dtype),
             offset=None if self.offset is None else take(self.offset, batch.rows),
         )
+
+    def part(self, piece: Piece, weights: Any) -> "LinearModel":
+        X = streamed.as_matrix(piece)
+        X = X if self.X.origin is None else Shifted(X, self.X.origin)
+        y, offset = jax.tree.map(lambda a: np.asarray(a)[piece.rows], (self.y, self.offset))
+        return tree.replace(self, X=X, y=y, offset=offset, weights=weights, usable=None)
 
     def _derivative(self, params: LinearParams) -> Array:
         return self.row_loss.derivative(self.predictions(params), self.y)

@@ -13,6 +13,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from jaxvr import checks, frames, matrices, staging
 from jaxvr.products import matmul
+from jaxvr.streams.source import Stream
 from jaxvr.tree import PyTree
 
 
@@ -58,6 +59,10 @@ class LinearParams(_Pair):
         """
         coef = self.in_order_of("X", frames.labels(X)).coef
         X = matrices.as_input(X)
+        if isinstance(X, Stream):
+            fitted = self.in_order_of("X", X.columns)
+            parts = [fitted.predict(X.block(k)) for k in range(len(X.loaders))]
+            return jnp.concatenate(parts, axis=self._feature_axis)
         if X.ndim not in (1, 2) or X.shape[-1] != coef.shape[-1]:
             raise ValueError(f"X must have {coef.shape[-1]} columns, not shape {X.shape}")
         if matrices.is_sparse(X):

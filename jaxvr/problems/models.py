@@ -1,4 +1,4 @@
-"""The linear models that users build, and the checks on their targets.
+"""The linear models that users build.
 
 Each minimises the weighted mean of a loss of z = Xw + intercept + offset,
 plus (l2/2)‖w‖² + l1‖w‖₁ + penalty(w).
@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxvr import checks, constants, staging
-from jaxvr.checks import Array
+from jaxvr import checks, constants, matrices, staging
 from jaxvr.problems import closures, losses
 from jaxvr.problems.building import build
 from jaxvr.problems.linear import LinearModel
@@ -49,7 +47,7 @@ def least_squares(
       2.00 1.00
     """
     return build(
-        lambda y, _: (losses.Squared(), y),
+        losses.Squared(),
         X,
         y,
         as_regulariser(l2, l1, penalty),
@@ -74,26 +72,8 @@ def logistic(
     y may hold the labels {0, 1}, {−1, 1} or booleans. It may also hold proportions, with their
     numbers of trials as `weights`. The other arguments are as in `least_squares`.
     """
-
-    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        xp = checks.namespace(y, counts)
-        y = xp.where(((abs(y) == 1) | ~counts).all(), y > 0, y)
-        valid = (((y >= 0) & (y <= 1)) | ~counts).all()
-        if staging.is_traced(valid):
-            return losses.Binomial(), xp.where(valid, y, np.nan)
-        if not valid:
-            row = np.argmax(((y < 0) | (y > 1)) & counts)
-            raise ValueError(
-                f"y must hold the labels {{0, 1}}, {{-1, 1}}, booleans or proportions, but it "
-                f"holds {_labels(y[counts])}; see row {row}. For more than two classes, use "
-                "jaxvr.multinomial."
-            )
-        if ((y > 0) & (y < 1) & counts).any():
-            return losses.Binomial(), y
-        _require_two_classes(y, counts, intercept)
-        return losses.Logistic(), y
-
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    loss = losses.Logistic()
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def multinomial(
@@ -113,24 +93,8 @@ def multinomial(
     shape (n, classes). A strength or a bound of shape (d,) is one for each feature, and one of
     shape (d, classes) one for each coefficient. The other arguments are as in `least_squares`.
     """
-
-    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        count = checks.as_count("classes", classes, least=2)
-        if count is None and staging.is_traced(y):
-            raise TypeError("classes must be given when y is traced, since it sets the shapes")
-        count = count or max(2, int((y if staging.is_traced(counts) else y[counts]).max()) + 1)
-        checks.require_memory(
-            f"y with {len(y):,} rows and {count:,} classes",
-            40 * len(y) * count,
-            ". Number the classes from 0, as np.unique(y, return_inverse=True)[1] does.",
-        )
-        labels = y if staging.is_traced(y) else y.astype(float)  # float32 would round `count`
-        valid = ((labels >= 0) & (labels < count) & (labels % 1 == 0)) | ~counts
-        y = checks.require_rows("y", y, valid, f"hold whole numbers from 0 to {count - 1}")
-        _require_two_classes(y, counts, intercept)
-        return losses.Multinomial(count), y
-
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    loss = losses.Multinomial(checks.as_count("classes", classes, least=2) or 0)
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def poisson(
@@ -151,8 +115,8 @@ def poisson(
     """
     links = {"log": losses.Poisson(), "softplus": losses.SoftplusPoisson()}
     checks.require_choice("link", link, links)
-    encode = _non_negative(links[link], "counts", intercept)
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    loss = links[link]
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def negative_binomial(
@@ -171,8 +135,7 @@ def negative_binomial(
     `dispersion` is given, not fitted. The other arguments are as in `least_squares`.
     """
     loss = losses.NegativeBinomial(checks.as_positive("dispersion", dispersion))
-    encode = _non_negative(loss, "counts", intercept)
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def gamma(
@@ -194,12 +157,8 @@ def gamma(
       >>> print(f"{jax.numpy.exp(coef[0]):.2f}")
       2.00
     """
-
-    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        rule = "be positive (jaxvr.tweedie allows zeros)"
-        return losses.Gamma(), checks.require_rows("y", y, (y > 0) | ~counts, rule)
-
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    loss = losses.Gamma()
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def tweedie(
@@ -224,8 +183,8 @@ def tweedie(
         raise ValueError(f"power must be from 1 to 2, not {power:g}")
     if power in (1, 2):
         return (poisson if power == 1 else gamma)(X, y, l2, l1, penalty, weights, offset, intercept)
-    encode = _non_negative(losses.Tweedie(power), "amounts", intercept)
-    return build(encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
+    loss = losses.Tweedie(power)
+    return build(loss, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept)
 
 
 def linear_model(
@@ -254,40 +213,18 @@ def linear_model(
         raise TypeError(f"loss must be a function or an instance, such as {loss.__name__}(...)")
     if not (callable(loss) or isinstance(loss, losses.Loss)):
         raise TypeError(f"loss must be a function of (z, y), not {type(loss).__name__}")
-
-    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        if isinstance(loss, losses.Loss):
-            return constants.as_pytree(loss), y
-        z, row = (jax.ShapeDtypeStruct(shape, y.dtype) for shape in ((), y.shape[1:]))
-        if (shape := jax.eval_shape(lambda z, y: loss(z, y), z, row).shape) != ():
-            raise ValueError(
-                f"loss must return one number for a row, not an array of shape {shape}"
-            )
-        function, captured = closures.hoist(constants.as_pytree(loss), z, row)
-        return losses.Custom(function, (captured,) if captured else ()), y
-
+    regulariser = as_regulariser(l2, l1, penalty)
     return build(
-        encode, X, y, as_regulariser(l2, l1, penalty), weights, offset, intercept, wide_targets=True
+        _as_loss(loss, X, y), X, y, regulariser, weights, offset, intercept, wide_targets=True
     )
 
 
-def _non_negative(loss: losses.Loss, kind: str, intercept: bool) -> Callable:
-    def encode(y: Array, counts: Array) -> tuple[losses.Loss, Array]:
-        y = checks.require_rows("y", y, (y >= 0) | ~counts, f"hold non-negative {kind}")
-        if intercept and not staging.is_traced((y, counts)) and not y[counts].any():
-            raise ValueError("y is 0 in every row, so the best intercept is minus infinity")
-        return loss, y
-
-    return encode
-
-
-def _require_two_classes(y: Array, counts: Array, intercept: bool) -> None:
-    if intercept and not staging.is_traced((y, counts)) and np.ptp(y[counts]) == 0:
-        raise ValueError(
-            f"y has only one class, {_labels(y[counts])}, so the best intercept is infinite"
-        )
-
-
-def _labels(y: Array) -> str:
-    labels = [f"{label:g}" for label in np.unique(y)[:6]]
-    return "{" + ", ".join(labels[:5] + ["…"] * (len(labels) > 5)) + "}"
+def _as_loss(loss: Any, X: Any, y: Any) -> losses.Loss:
+    if isinstance(loss, losses.Loss):
+        return constants.as_pytree(loss)
+    dtype, shape = checks.float_dtype(matrices.as_input(X).dtype), checks.as_array("y", y).shape[1:]
+    z, row = (jax.ShapeDtypeStruct(s, dtype) for s in ((), () if shape == (1,) else shape))
+    if (shape := jax.eval_shape(lambda z, y: loss(z, y), z, row).shape) != ():
+        raise ValueError(f"loss must return one number for a row, not an array of shape {shape}")
+    function, captured = closures.hoist(constants.as_pytree(loss), z, row)
+    return losses.Custom(function, (captured,) if captured else ())

@@ -10,6 +10,7 @@ from jaxvr import checks, constants, staging, tree
 from jaxvr.penalties import Pieces
 from jaxvr.penalties.sets import Constraint
 from jaxvr.problems.linear_params import LinearParams
+from jaxvr.products import at_full_precision
 from jaxvr.tree import PyTree, Scalar, pytree
 
 
@@ -72,7 +73,7 @@ class Regulariser:
         if self.l1 is not None:
             value += tree.dot(checks.spread("l1", self.l1, w), jax.tree.map(jnp.abs, w))
         if self.penalty is not None:
-            value += jnp.asarray(self.penalty.value(w), value.dtype)
+            value += jnp.asarray(at_full_precision(self.penalty.value, w), value.dtype)
         return value
 
     def prox(self, params: PyTree, step: Scalar) -> PyTree:
@@ -83,7 +84,7 @@ class Regulariser:
             thresholds = tree.scale(step, checks.spread("l1", self.l1, w))
             w = jax.tree.map(lambda w, t: (w - jnp.clip(w, -t, t)).astype(w.dtype), w, thresholds)
         if self.penalty is not None:
-            w = tree.cast_like(self.penalty.prox(w, step), w)
+            w = tree.cast_like(at_full_precision(self.penalty.prox, w, step), w)
         return params._replace(coef=w) if isinstance(params, LinearParams) else w
 
     def feasible(self, params: PyTree) -> PyTree:

@@ -13,10 +13,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxvr
-from jaxvr import checks, frames, tree
+from jaxvr import checks, frames, hardware, tree
 from jaxvr.driver.result import Result
 from jaxvr.driver.stopping import default_tol
-from jaxvr.newton.padding import pad
+from jaxvr.hardware import pad
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
 from jaxvr.problems.regulariser import as_regulariser
@@ -114,9 +114,9 @@ class LinearEstimator(BaseEstimator):
 
 @contextlib.contextmanager
 def fitting() -> Iterator[None]:
-    """Allow float64 for now, and leave it to the estimator to warn, in scikit-learn's terms."""
+    """Allow float64 where there is any, and leave the warning to the estimator."""
     with (
-        jax.enable_x64(True),
+        jax.enable_x64(hardware.platform() != "tpu"),
         warnings.catch_warnings(action="ignore", category=jaxvr.ConvergenceWarning),
     ):
         yield

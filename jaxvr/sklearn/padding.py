@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxvr.hardware import pad
 from jaxvr.matrices.dense import to_device
-from jaxvr.newton.padding import next_size, pad
+from jaxvr.newton.padding import next_size
 
 _SMALL = 2**17  # entries; a solve of this size takes far less time than compiling it
 _ROW_GRAIN = 32

@@ -9,7 +9,7 @@ import scipy.sparse.linalg
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from jaxvr import checks, penalties
-from jaxvr.newton.padding import pad
+from jaxvr.hardware import pad
 from jaxvr.problems import models
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams

@@ -9,7 +9,7 @@ from sklearn.model_selection import check_cv
 
 import jaxvr
 from jaxvr import checks, penalties
-from jaxvr.newton.padding import pad
+from jaxvr.hardware import pad
 from jaxvr.problems.linear import LinearModel
 from jaxvr.sklearn.base import FOLD_TOL, as_number, fitting, penalised
 from jaxvr.sklearn.padding import pad_matrix

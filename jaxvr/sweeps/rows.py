@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxvr import checks, devices, staging, tree
 from jaxvr.checks import Array
-from jaxvr.problems import models
+from jaxvr.problems import building
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
 
@@ -27,17 +27,7 @@ def as_weight_sets(problem: Problem, sets: list) -> Array:
 
 def as_targets(problem: LinearModel, targets: list) -> Array:
     """Each y as the problem's constructor would check and encode it."""
-    loss, X = problem.row_loss, np.zeros((problem.n, 1), problem.X.dtype)
-    build = getattr(models, problem.name)
-    if problem.name == "linear_model":
-        build = functools.partial(build, loss)
-    elif problem.name == "multinomial":
-        build = functools.partial(build, classes=problem.outputs[0])
-
-    def encode(y: Array) -> Array:
-        return build(X, y, weights=problem.weights).y  # One with no finite fit gets a status.
-
-    return _each(problem, "y", targets, encode)
+    return _each(problem, "y", targets, functools.partial(building.targets_for, problem))
 
 
 def as_folds(problem: Problem, folds: Any) -> tuple[Array, Array]:

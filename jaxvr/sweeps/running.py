@@ -16,6 +16,7 @@ from jaxvr.driver import loop, timing
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.solve import advance_eagerly, clocked, resume_eagerly
+from jaxvr.matrices.streamed import outlined
 from jaxvr.sweeps import path, schedule, stacking, threads
 from jaxvr.sweeps.blocks import Block, Job, Places
 
@@ -63,7 +64,7 @@ def run_grid(
 
     Lanes may be solved `together`, and start from each other `along` an axis.
     """
-    lane = jax.eval_shape(_one_lane, job, grid.places(0), grid.keys[0])
+    lane = jax.eval_shape(_one_lane, outlined(job), grid.places(0), grid.keys[0])
     if keep_state is None:
         keep_state = grid.size * schedule.nbytes(lane.state.method) <= _SMALL_STATES
 
@@ -104,7 +105,7 @@ def run_grid(
                 for solved in stacking.solve(job, lanes[0], grid.places, max_lanes):
                     if solved.done.any():
                         keep(*runner.result_of_stack(solved, keep_state))
-            paths, thread_count = _unfinished(lanes[0], done), hardware.cores()
+            paths, thread_count = _unfinished(lanes[0], done), min(thread_count, hardware.cores())
         threads.for_each(run_path, paths, thread_count)
     return store
 

@@ -35,7 +35,9 @@ def arrange(job: Job, lanes: np.ndarray, lane: Result, max_lanes: int | None) ->
         free = multihost_utils.process_allgather(np.float32(free)).min()  # All must cut alike.
     most, threads = max_lanes or max(1, int(free / 2 // size)), 1
 
-    if used[0].platform == "cpu":
+    if problem.streams:
+        most = 1
+    elif used[0].platform == "cpu":
         # Programs that communicate must start in the same order on every device.
         cores = 1 if job.mesh is not None or devices.is_spread(problem) else hardware.cores()
         if not declared(job.task.method).shares_batches:

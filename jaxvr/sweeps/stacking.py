@@ -58,6 +58,8 @@ def suits(job: Job, shape: tuple[int, int]) -> bool:
     (n, d), is_smooth = problem.X.shape, problem.is_smooth and "l1" not in job.tables
     fits = (d <= 2048 and 2 * n >= d) if is_smooth else (d <= 512 and n >= d * (1 + d // 128))
     fits |= is_smooth and not problem.X.is_dense
+    if problem.streams:
+        return simple and fits and count > 1
     return (
         simple
         and fits
@@ -94,7 +96,7 @@ class _Stepper(PreconditionedStepper):
         penalties = self.objective.regulariser.by_output(state.point.w)
         return staging.fetch(state.point.rows.losses) + penalties
 
-    def aims(self, values: np.ndarray) -> np.ndarray:
+    def aims(self, values: np.ndarray) -> Any:
         """Each lane's gap must be below `tol` times this."""
         gains = self.null_values - values
         return np.minimum(gains, values - self.floors) if self.polishes else gains

@@ -1,6 +1,7 @@
 """The entry point: check the arguments, run the grid, and name its axes."""
 
 import dataclasses
+import math
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,8 +28,9 @@ from jaxvr.driver.solve import (
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import declared
 from jaxvr.problems.base import Problem
+from jaxvr.streams.reader import Piece
 from jaxvr.sweeps import blocks
-from jaxvr.sweeps.axes import PENALTIES, Axis, as_axes, as_list
+from jaxvr.sweeps.axes import PENALTIES, WEIGHTINGS, Axis, as_axes, as_list
 from jaxvr.sweeps.blocks import Job, Places
 from jaxvr.sweeps.result import SCORED_AT_ONCE, Sweep
 from jaxvr.sweeps.running import Grid, run_grid
@@ -98,8 +100,10 @@ def sweep(
         raise ValueError("timed runs one lane at a time, so it takes no devices or max_lanes")
     if devices is not None:
         mesh = as_mesh(devices)
-        if is_spread(problem):
-            raise ValueError("devices spreads the lanes, but the problem's rows are spread already")
+        if is_spread(problem) or problem.streams:
+            raise ValueError(
+                "devices spreads the lanes, but the rows are spread already, or a stream"
+            )
 
     checked = as_axes(task, axes)
     grid = _as_grid(checked, seeds, key)
@@ -202,7 +206,8 @@ def _as_sweep(result: Result, job: Job, grid: Grid, axes: dict[str, Axis]) -> Sw
     places, validation_loss = grid.places(np.arange(grid.size)), None
     if name := next((name for name in ("folds", "weights") if name in axes), None):
         held_out = tree.replace(job, tables={**job.tables, name: axes[name].held_out}, mesh=None)
-        validation_loss = _readable(_mean_losses(held_out, places, result.params))
+        score = _streamed_losses if job.task.problem.streams else _mean_losses
+        validation_loss = _readable(score(held_out, places, result.params))
     point = {name: labels[places[name]] for name, labels in grid.labels.items()}
     names_of_fields = (field.name for field in dataclasses.fields(result) if not field.kw_only)
     fields = {name: getattr(result, name) for name in names_of_fields}
@@ -222,6 +227,26 @@ def _mean_losses(job: Job, places: Places, params: PyTree) -> Array:
         return job.lane(lane[0]).problem.loss(lane[1])
 
     return lax.map(loss, (places, params), batch_size=SCORED_AT_ONCE)
+
+
+def _streamed_losses(job: Job, places: Places, params: PyTree) -> np.ndarray:
+    """The same, in one reading."""
+    problem, count = job.task.problem, len(next(iter(places.values())))
+    totals = np.zeros((2, count))
+
+    def visit(part: Any, piece: Piece) -> None:
+        tables = {name: _in_piece(name, table, piece) for name, table in job.tables.items()}
+        own = tree.replace(job, task=tree.replace(job.task, problem=part), tables=tables)
+        factors = math.prod(tables[axis][places[axis]] for axis in WEIGHTINGS if axis in tables)
+        shares = (factors * part.weights).sum(axis=1) * piece.length / part.n
+        totals[...] += np.where(shares > 0, shares * _mean_losses(own, places, params), 0), shares
+
+    problem.for_each_part(visit)
+    return np.divide(*problem.widest_stream.reader.total(totals))
+
+
+def _in_piece(name: str, table: Any, piece: Piece) -> Any:
+    return np.asarray(table)[:, piece.rows] if name in ("y", *WEIGHTINGS) else table
 
 
 def _warn(results: Sweep) -> None:

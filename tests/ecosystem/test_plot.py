@@ -1,6 +1,7 @@
 import matplotlib
 import numpy as np
 import pytest
+import scipy.stats
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -27,7 +28,7 @@ def test_several_results_and_a_bound(ax):
     assert [text.get_text() for text in ax.get_legend().texts] == ["slow", "fast", "bound"]
     heights = slow.history.residual, fast.history.residual, 0.5 ** np.arange(EPOCHS + 1)
     for line, result, height in zip(ax.lines, (slow, fast, slow), heights, strict=True):
-        assert_allclose(line.get_xydata(), np.c_[result.history.passes, height])
+        assert_allclose(line.get_xydata(), np.c_[result.history.own_passes, height])
     assert ax.get_yscale() == "log"
 
 
@@ -49,7 +50,12 @@ def test_seeds_make_a_band_around_their_median(ax):
 
 def test_a_sweep_has_a_curve_for_each_setting_and_divergence_does_not_flatten_them(ax):
     jaxvr.plot.convergence(swept()[:, 0], ax, minimum=0.0)
-    assert ax.get_legend_handles_labels()[1] == [f"SVRG, step_size={s}" for s in (30, 0.001, 0.05)]
+    assert ax.get_legend_handles_labels()[1] == ["0.001", "0.05", "30"]
+    assert ax.get_legend().get_title().get_text() == "SVRG, step_size"
+    lightness = [sum(line.get_color()[:2]) for line in ax.get_legend().legend_handles]
+    assert lightness == sorted(lightness)
+    ax.figure.draw_without_rendering()
+    assert ax.get_legend().get_window_extent().x0 > ax.get_window_extent().x1
     assert len(crosses(ax)) == 1
     assert ax.get_ylim()[1] < 1e5
 
@@ -71,6 +77,33 @@ def test_two_settings_are_a_heat_map(ax):
     assert cells.mask[:, 2].all()
     assert_array_equal(crosses(ax)[0], [[2, 0], [2, 1]])
     assert [label.get_text() for label in ax.get_xticklabels()] == ["0.001", "0.05", "30"]
+
+
+def test_a_mean_with_its_error_against_seconds(ax):
+    results = jaxvr.sweep(problem(), jaxvr.svrg(0.01), seeds=3, tol=0, max_epochs=2, timed=True)
+    jaxvr.plot.convergence(results, ax, x="seconds", band="error", minimum=0.0)
+    values, seconds = np.asarray(results.history.value), np.asarray(results.history.seconds)
+    assert_allclose(ax.lines[0].get_ydata(), values.mean(axis=0))
+    assert_allclose(ax.lines[0].get_xdata()[:2], np.median(seconds, axis=0)[:2])
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert_allclose(band.min(), values[:, -1].mean() - scipy.stats.sem(values[:, -1]))
+    with pytest.raises(ValueError, match="timed=True"):
+        jaxvr.plot.convergence(solve(), x="seconds")
+
+
+def test_a_path_and_its_validation_curve(ax):
+    results = jaxvr.sweep(problem(), l1=jaxvr.penalty_grid(problem(), 4), folds=2)
+    jaxvr.plot.sweep(results, ax)
+    losses = np.asarray(results.validation_loss)[::-1]
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert_allclose(band.max(), (losses.mean(axis=1) + scipy.stats.sem(losses, axis=1)).max())
+    assert ax.lines[2].get_xdata()[0] == results.best(rule="one_se").point["l1"][0]
+
+    ax.clear()
+    coef = np.asarray(results.params.coef).mean(axis=1)[::-1]
+    for line in jaxvr.plot.path(results, ax).lines:
+        assert_allclose(line.get_ydata(), coef[:, int(line.get_label()[1:])])
+    assert len(ax.lines) == coef.shape[1]
 
 
 def test_a_sweep_in_which_everything_diverged(ax):

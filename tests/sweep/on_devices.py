@@ -9,6 +9,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from scipy.sparse import csr_array
 
@@ -64,6 +65,30 @@ def given_in_pieces():
     require_never_whole(problem, (n, D))
 
 
+def explicit_axes():
+    """The same X, with the problem built under `jit`, and with its mesh as the default one."""
+    n, mesh = N - N % 4, jax.make_mesh((4,), ("rows",))
+    pieces = jax.device_put((X[:n], y[:n]), NamedSharding(mesh, PartitionSpec("rows")))
+
+    def fit(X, y):
+        return jaxvr.solve(jaxvr.logistic(X, y, l2=0.01, intercept=True)).params
+
+    require_solved(jax.jit(fit)(*pieces), rows=n)
+    with jax.set_mesh(mesh):
+        require_solved(jax.jit(fit)(*pieces), rows=n)
+        require_solved(fit(*pieces), rows=n)
+
+
+def own_streams():
+    """Each process has other rows, and another number of them."""
+    own = np.array_split(np.argsort(y), [1500])[jax.process_index()]
+    problem = jaxvr.logistic(jaxvr.stream(X[own], 512), y[own], l2=0.01, intercept=True)
+    params = jaxvr.solve(problem).params
+    require_solved(params)
+    first, second = multihost_utils.process_allgather(np.asarray(params.coef))
+    np.testing.assert_array_equal(first, second)
+
+
 def sparse_rows():
     problem = jaxvr.shard_rows(jaxvr.logistic(csr_array(X), y, l2=0.01, intercept=True))
     require_solved(jaxvr.solve(problem).params)
@@ -103,7 +128,7 @@ if __name__ == "__main__":
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-    of_one_process = () if sys.argv[1:] else (rows, sparse_rows, a_finite_sum)
-    for check in (lanes, *of_one_process, given_in_pieces):
+    own = (own_streams,) if sys.argv[1:] else (rows, sparse_rows, a_finite_sum, explicit_axes)
+    for check in (lanes, *own, given_in_pieces):
         check()
         print("passed", check.__name__, flush=True)

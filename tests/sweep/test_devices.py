@@ -13,6 +13,7 @@ CHECKS = [
     "passed rows",
     "passed sparse_rows",
     "passed a_finite_sum",
+    "passed explicit_axes",
     "passed given_in_pieces",
 ]
 
@@ -31,6 +32,7 @@ def run_processes(root, *argument_lists):
             process.kill()
 
 
+@pytest.mark.exhaustive
 def test_four_devices(pytestconfig):
     assert list(run_processes(pytestconfig.rootpath, [])) == [CHECKS]
 
@@ -40,7 +42,7 @@ def test_two_processes_on_loopback(pytestconfig):
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     passed = run_processes(pytestconfig.rootpath, ["0", port], ["1", port])
-    assert list(passed) == [["passed lanes", "passed given_in_pieces"]] * 2
+    assert list(passed) == [["passed lanes", "passed own_streams", "passed given_in_pieces"]] * 2
 
 
 def test_bad_devices_are_refused():

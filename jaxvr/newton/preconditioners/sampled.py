@@ -31,6 +31,7 @@ class Sampled(Cholesky, in_stages=True):
     has_leverages: Array
     rows: Array  # So many rows are not padding.
     starts_evenly: bool = static()
+    keeps_sample: bool = static()
 
     @classmethod
     def blank(cls, plan: Plan, n: int, shape: tuple[int, ...], dtype: Any) -> Self:
@@ -38,7 +39,7 @@ class Sampled(Cholesky, in_stages=True):
         size = len(plain.matrix), plan.sample
         batches = Batch(xp.zeros(size, xp.int32), xp.zeros(size, dtype))
         leverages, evenly = staging.zeros((size[0], n), dtype), not plan.by_leverage
-        own = batches, leverages, xp.zeros((), bool), xp.int32(plan.rows), evenly
+        own = batches, leverages, xp.zeros((), bool), xp.int32(plan.rows), evenly, plan.keeps_sample
         return cls(plain.diagonal, plain.matrix, plain.root, plain.damped, plain.precise, *own)
 
     @property
@@ -50,7 +51,13 @@ class Sampled(Cholesky, in_stages=True):
 
         def attempt(carry: tuple) -> tuple:
             old, passes, rounds, _ = carry
-            evenly = _evenly(key, self.rows, self.leverages.shape, size, self.diagonal.dtype)
+            evenly = _evenly(
+                0 * key if self.keeps_sample else key,
+                self.rows,
+                self.leverages.shape,
+                size,
+                self.diagonal.dtype,
+            )
             batches = staging.cond(
                 old.has_leverages, lambda: old._by_leverage(hessian, key), evenly
             )

@@ -9,7 +9,7 @@ from jax import Array
 from jaxvr import tree
 from jaxvr.newton.coordinates import Coordinates
 from jaxvr.newton.regularisers.smooth import Face, Smooth
-from jaxvr.products import dot
+from jaxvr.products import at_full_precision, dot
 from jaxvr.staging import light, stage
 from jaxvr.tree import pytree
 
@@ -25,7 +25,9 @@ class Proximal(Smooth):
 
     @stage
     def value(self, w: Array) -> Array:
-        return jnp.asarray(self.penalty.value(self.coordinates.penalised(w)), w.dtype)
+        return jnp.asarray(
+            at_full_precision(self.penalty.value, self.coordinates.penalised(w)), w.dtype
+        )
 
     @stage
     def covered(self, w: Array) -> Array:
@@ -87,5 +89,7 @@ class Proximal(Smooth):
 
     def prox(self, v: Array, steps: Array) -> Array:
         part = self.coordinates.penalised(v)
-        landed = self.penalty.prox(part, steps.ravel()[-1] if steps.ndim else steps)
+        landed = at_full_precision(
+            self.penalty.prox, part, steps.ravel()[-1] if steps.ndim else steps
+        )
         return self.coordinates.with_penalised(v, tree.cast_like(landed, part))

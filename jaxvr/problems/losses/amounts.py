@@ -7,7 +7,8 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, weighted_mean
+from jaxvr import checks
+from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, Loss, weighted_mean
 from jaxvr.tree import pytree, static
 
 
@@ -39,6 +40,10 @@ class Gamma(Likelihood):
 
     name, has_dispersion = "gamma", True
 
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple[Loss, Any]:
+        rule = "be positive (jaxvr.tweedie allows zeros)"
+        return self, checks.require_rows("y", y, (y > 0) | ~counts, rule)
+
     def value(self, z: Array, y: Array) -> Array:
         return y * jnp.exp(-z) + z
 
@@ -69,6 +74,9 @@ class Tweedie(Likelihood):
     power: float = static()
 
     name, has_dispersion = "tweedie", True
+
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple[Loss, Any]:
+        return self._non_negative(y, counts, intercept, "amounts")
 
     def value(self, z: Array, y: Array) -> Array:
         falling, rising = self._terms(z, y)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxvr import checks
+from jaxvr.staging import is_traced
 from jaxvr.tree import pytree
 
 FAR = 1e4  # A prediction this far out has no loss or curvature left, in any precision.
@@ -33,6 +35,10 @@ class Loss:
     def outputs(self) -> tuple[int, ...]:
         """The shape of one row's prediction. Several need `hessian_product` and `coupling`."""
         return ()
+
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple["Loss", Any]:
+        """The loss and its coding of y, checked in the rows that count. y may be traced."""
+        return self, y
 
     def value(self, z: Array, y: Array) -> Array:
         raise NotImplementedError
@@ -91,6 +97,12 @@ class Likelihood(Loss):
 
     convex = finite_everywhere = elementwise = True
     has_dispersion: ClassVar[bool] = False  # If so, it is estimated, and otherwise it is 1.
+
+    def _non_negative(self, y: Any, counts: Any, intercept: bool, kind: str) -> tuple[Loss, Any]:
+        y = checks.require_rows("y", y, (y >= 0) | ~counts, f"hold non-negative {kind}")
+        if intercept and not is_traced((y, counts)) and not y[counts].any():
+            raise ValueError("y is 0 in every row, so the best intercept is minus infinity")
+        return self, y
 
     def information(self, z: Array, y: Array) -> Array:
         """The curvature that is expected at z, whatever y turned out to be."""

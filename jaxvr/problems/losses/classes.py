@@ -9,7 +9,9 @@ import scipy.special
 from jax import Array
 from jax.scipy.special import xlogy
 
-from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, softplus, weighted_mean
+from jaxvr import checks
+from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, Loss, softplus, weighted_mean
+from jaxvr.staging import is_traced
 from jaxvr.tree import pytree, static
 
 
@@ -18,6 +20,23 @@ class Logistic(Likelihood):
     """log(1 + exp(z)) − yz, for y = 0 or 1."""
 
     name, classifies = "logistic", True
+
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple[Loss, Any]:
+        xp = checks.namespace(y, counts)
+        y = xp.where(((abs(y) == 1) | ~counts).all(), y > 0, y)
+        wrong = ~((y >= 0) & (y <= 1)) & counts
+        if is_traced(wrong):
+            return Binomial(), xp.where(wrong.any(), np.nan, y)
+        if wrong.any():
+            raise ValueError(
+                f"y must hold the labels {{0, 1}}, {{-1, 1}}, booleans or proportions, but it "
+                f"holds {_labels(y[counts])}; see row {wrong.argmax()}. For more than two classes, "
+                "use jaxvr.multinomial."
+            )
+        if ((y > 0) & (y < 1) & counts).any():
+            return Binomial(), y
+        _require_two_classes(y, counts, intercept)
+        return Logistic(), y
 
     def value(self, z: Array, y: Array) -> Array:
         # Each side of 0 has the form in which nothing cancels.
@@ -57,13 +76,28 @@ class Binomial(Logistic):
 class Multinomial(Likelihood):
     """log Σₖ exp(zₖ) − z_y."""
 
-    classes: int = static()
+    classes: int = static()  # 0 stands for as many as the labels show.
 
     name, classifies, shift_invariant, elementwise = "multinomial", True, True, False
 
     @property
     def outputs(self) -> tuple[int, ...]:
         return (self.classes,)
+
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple[Loss, Any]:
+        if not self.classes and is_traced(y):
+            raise TypeError("classes must be given when y is traced, since it sets the shapes")
+        count = self.classes or max(2, int((y if is_traced(counts) else y[counts]).max()) + 1)
+        checks.require_memory(
+            f"y with {len(y):,} rows and {count:,} classes",
+            40 * len(y) * count,
+            ". Number the classes from 0, as np.unique(y, return_inverse=True)[1] does.",
+        )
+        labels = y if is_traced(y) else y.astype(float)  # float32 would round `count`.
+        valid = ((labels >= 0) & (labels < count) & (labels % 1 == 0)) | ~counts
+        y = checks.require_rows("y", y, valid, f"hold whole numbers from 0 to {count - 1}")
+        _require_two_classes(y, counts, intercept)
+        return Multinomial(count), y
 
     def coupling(self, z: Array, y: Array) -> Array:
         return jax.nn.softmax(z)
@@ -107,3 +141,15 @@ class Multinomial(Likelihood):
 
     def separates(self, z: Array, y: Array) -> Array:
         return (self._is_label(y) | (self._versus_label(z, y) < 0)).all(axis=1)
+
+
+def _require_two_classes(y: Any, counts: Any, intercept: bool) -> None:
+    if intercept and not is_traced((y, counts)) and np.ptp(y[counts]) == 0:
+        raise ValueError(
+            f"y has only one class, {_labels(y[counts])}, so the best intercept is infinite"
+        )
+
+
+def _labels(y: Any) -> str:
+    labels = [f"{label:g}" for label in np.unique(y)[:6]]
+    return "{" + ", ".join(labels[:5] + ["…"] * (len(labels) > 5)) + "}"

@@ -9,12 +9,17 @@ import scipy.special
 from jax import Array
 from jax.scipy.special import xlog1py, xlogy
 
-from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, softplus, weighted_mean
+from jaxvr.problems.losses.base import ESCAPING, FAR, Likelihood, Loss, softplus, weighted_mean
 from jaxvr.tree import pytree
 
 
+class _Counts(Likelihood):
+    def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple[Loss, Any]:
+        return self._non_negative(y, counts, intercept, "counts")
+
+
 @pytree
-class Poisson(Likelihood):
+class Poisson(_Counts):
     """exp(z) − yz."""
 
     name = "poisson"
@@ -39,7 +44,7 @@ class Poisson(Likelihood):
 
 
 @pytree
-class SoftplusPoisson(Likelihood):
+class SoftplusPoisson(_Counts):
     """μ − y·log μ, for the rate μ = log(1 + exp(z))."""
 
     name = "poisson"
@@ -70,7 +75,7 @@ class SoftplusPoisson(Likelihood):
 
 
 @pytree
-class NegativeBinomial(Likelihood):
+class NegativeBinomial(_Counts):
     """log(1 + αμ)/α + y·log(1 + 1/(αμ)), for the mean μ = exp(z) and the variance μ + αμ²."""
 
     alpha: Any

@@ -1,0 +1,55 @@
+"""A linear model whose X is a stream. Its passes find predictions and gradient in one reading."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxvr import staging, tree
+from jaxvr.newton import vectors
+from jaxvr.newton.line_search import Line
+from jaxvr.newton.linear_hessian import Design, Predictions
+from jaxvr.newton.linear_objective import LinearObjective
+from jaxvr.newton.objective import Move, Point
+from jaxvr.problems.linear import LinearModel
+from jaxvr.staging import program, xp
+from jaxvr.streams.reader import Piece
+from jaxvr.tree import pytree
+
+_NEAR = 0.4  # A step that leaves this share of the slope is not worth a reading to correct.
+
+
+@pytree
+class StreamedObjective(LinearObjective):
+    def evaluate(self, w: Array, rows: Predictions | None = None) -> Point:
+        model, (X,) = self.design.model, self.design.model.streams
+        if rows is not None or not X.can_read(w):
+            return super().evaluate(w, rows)
+        reader, grad = X.reader, np.zeros(w.shape)
+        z = staging.zeros_on_host((reader.stream.shape[0], *model.outputs), w.dtype)
+
+        def visit(part: LinearModel, piece: Piece) -> None:
+            own, slopes = jax.device_get(_pass(tree.replace(self.design, model=part), w))
+            z[piece.start - reader.first :][: piece.length] = own[: piece.length]
+            grad[...] += piece.length / model.n * slopes
+
+        model.for_each_part(visit)
+        rows = Predictions(jax.device_put(reader.joined(z)), None, xp.ones((), w.dtype))
+        return self._between(w, rows, rows, rows.error, reader.total(grad).astype(w.dtype))
+
+    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
+        end = self.evaluate(line.end)
+        left = vectors.dot(end.grad, line.direction) + line.chord
+        near = abs(left) <= -_NEAR * line.slope or (limit is not None and left < 0)
+        if not (near and end.value <= point.value + point.margin):
+            return self._search_towards(end.rows, point, line, limit, roughly)
+        best = line.slope / min(line.slope - left, line.slope / 4)
+        return Move(end, best, -line.slope / 2, 1, roughly)
+
+
+@program
+def _pass(design: Design, w: Array) -> tuple[Array, Array]:
+    model = design.model
+    z = model.with_offset(design.forward(w))
+    return z, design.backward(model.row_loss.derivative(z, model.y))

@@ -1,0 +1,1 @@
+"""Data that is read a block at a time, and never held whole."""

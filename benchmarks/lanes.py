@@ -95,7 +95,8 @@ def main():
             measure, here, functools.partial(run, method, options, axes), task
         )
         print(
-            f"{name}, {task}: {warm:.2f} s (first call {compiling + warm:.2f}), {warm / single:.1f} solves of {single:.3f} s",
+            f"{name}, {task}: {warm:.2f} s (first call {compiling + warm:.2f}), "
+            f"{warm / single:.1f} solves of {single:.3f} s",
             flush=True,
         )
 
@@ -110,7 +111,8 @@ def main():
             np.savez(file.name, X, y, grid, values)
             peer = float(subprocess.check_output([args.adelie, "-c", ADELIE, file.name]))
         print(
-            f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer:.2f} s, {peer / warm:.2f}×",
+            f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); "
+            f"adelie {peer:.2f} s, {peer / warm:.2f}×",
             flush=True,
         )
 

@@ -28,6 +28,7 @@ _SHORT = 2**16  # numpy handles an array of this many entries about as quickly a
 _MOST_PROGRAMS = 600  # Each holds memory mappings, of which a process may have only so many.
 
 _eager = contextvars.ContextVar("eager", default=False)
+_by_operation = contextvars.ContextVar("by_operation", default=False)
 _programs: list[Any] = []
 _compilations = 0
 
@@ -92,7 +93,7 @@ def program(function: Callable[..., Any], **options: Any) -> Any:
 
     def traced(*arguments: Any, classes: int, **keywords: Any) -> Any:
         global _compilations
-        with eagerly(False):
+        with eagerly(False), _operation_by_operation(False):
             outputs = function(*arguments, **keywords)
         _compilations += 1
         if _compilations % _MOST_PROGRAMS == 0:
@@ -117,11 +118,12 @@ def program(function: Callable[..., Any], **options: Any) -> Any:
             try:
                 # A program inside another can have no options of its own.
                 jitted = compiled(*(() if flags and must_trace(arguments) else flags))
-                return jitted(*arguments, classes=classes, **keywords)
+                with _operation_by_operation(False):
+                    return jitted(*arguments, classes=classes, **keywords)
             except NeedsHost:
                 need_host.add(classes)
         arguments = jax.tree.map(lambda a: jax.device_put(a) if _is_numpy(a) else a, arguments)
-        with jax.disable_jit(), eagerly(False):
+        with _operation_by_operation(True), eagerly(False):
             return function(*arguments, **keywords)
 
     return run
@@ -133,7 +135,7 @@ def stage(function: F, *, light: bool = False, **options: Any) -> F:
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:
-        if not _eager.get() or (light and is_short(arguments)):
+        if not (_eager.get() or _by_operation.get()) or (light and is_short(arguments)):
             return function(*arguments, **keywords)
         return fetch(compiled(*arguments, **keywords))
 
@@ -263,6 +265,21 @@ def write(array: Any, index: Any, entry: Any) -> Any:
         return jnp.asarray(array).at[index].set(entry)
     array[index] = entry
     return array
+
+
+def _operation_by_operation(wanted: bool) -> Any:
+    """In this mode loops are Python's own, and any stage that can be compiled still is."""
+    return contextlib.nullcontext() if wanted == _by_operation.get() else _switched(wanted)
+
+
+@contextlib.contextmanager
+def _switched(by_operation: bool) -> Iterator[None]:
+    token = _by_operation.set(by_operation)
+    try:
+        with jax.disable_jit(by_operation):
+            yield
+    finally:
+        _by_operation.reset(token)
 
 
 def _is_numpy(leaf: Any) -> bool:

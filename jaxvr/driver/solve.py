@@ -21,6 +21,8 @@ from jaxvr.problems import finite_sum
 from jaxvr.problems.base import Problem
 from jaxvr.tree import PyTree
 
+_PILOT_TOL, _PILOT_EPOCHS = 1e-3, 20
+
 
 class ConvergenceWarning(UserWarning):
     """A solve ended without reaching its tolerance."""
@@ -80,6 +82,7 @@ def solve(
         start = staging.fetch(init if state is None else state.params)
         stepper = clocked(task, bind(task.method, task.problem, start))
         if state is None:
+            start = _from_pilot(task, stepper) if start is None else start
             run = loop.start(task, stepper, start, sampling.key_words(key))
         else:
             run = resume_eagerly(task, stepper, state)
@@ -91,6 +94,16 @@ def solve(
     if status != Status.converged and (task.tol != 0 or status == Status.diverged):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return frames.name_result(result, problem)
+
+
+def _from_pilot(task: loop.Task, stepper: Any) -> PyTree:
+    if (problem := stepper.pilot()) is None:
+        return None
+    pilot = loop.Task(problem, task.method, _PILOT_TOL, None, None, _PILOT_EPOCHS)
+    stepper = bind(task.method, problem, None)
+    run = loop.start(pilot, stepper, None, np.zeros(2, np.uint32))  # type: ignore[arg-type]
+    state = loop.advance(pilot, stepper, run, lambda _: None).state
+    return state.params if state.converged else None
 
 
 def clocked(task: loop.Task, stepper: Any) -> Any:

@@ -103,6 +103,8 @@ def test(
     stalled = (tol > 0) & (monitor.idle >= xp.where(blind, _POLISHING_PATIENCE, _PATIENCE))
     target = xp.maximum(tol * xp.maximum(gained, report.noise), monitor.resolution - xp.abs(gained))
     polished = xp.maximum(tol * xp.maximum(report.finer, report.noise), 64 * report.rounding)
+    # A loss that can fall for ever, as on classes that separate, is followed only so far.
+    polished = xp.maximum(polished, np.finfo(report.value.dtype).eps ** 2 * gained)
     polish = polish & ~(last | (monitor.idle >= _POLISHING_PATIENCE))
     target = xp.where(polish, xp.fmin(target, polished), target)
 

@@ -207,9 +207,8 @@ def from_rows(X: scipy.sparse.csr_array) -> Sparse:
         pad(a[: X.nnz], size) for a in (rows, X.indices.astype(np.int32), X.data)
     )
     by_row = Chunks(columns[:, None], data[:, None], rows, cast(Array, X.indptr.astype(np.int32)))
-    by_column = Chunks(
-        rows[:, None], data[:, None], columns, zeros_on_host((X.shape[1] + 1,), np.int32)
-    )  # type: ignore[arg-type]
+    unused: Any = zeros_on_host((X.shape[1] + 1,), np.int32)  # No one gathers columns.
+    by_column = Chunks(rows[:, None], data[:, None], columns, unused)
     return Sparse(by_row, by_column, X.shape)
 
 

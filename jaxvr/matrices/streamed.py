@@ -91,7 +91,7 @@ class Streamed(Matrix):
     def take(self, rows: Array) -> Array:
         if not self.can_read(rows):
             return jnp.zeros((len(rows), *self.shape[1:]), self.dtype)
-        return jax.device_put(self.reader.take(np.asarray(rows), self.dtype))
+        return self.reader.take(np.asarray(rows), self.dtype)
 
     def with_entries(self, place: Callable[[Array], Array]) -> Self:
         raise ValueError("a stream is spread over processes, each with its own files, not devices")

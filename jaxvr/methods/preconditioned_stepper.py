@@ -20,8 +20,10 @@ from jaxvr.newton.plan import Plan
 from jaxvr.newton.policy import DRIFT, Policy, Progress
 from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.newton.preconditioners.base import PROBES
+from jaxvr.newton.preconditioners.sampled import even_sample
 from jaxvr.newton.vectors import add, dot, squared_norm
 from jaxvr.problems.base import Problem
+from jaxvr.sampling import Batch
 from jaxvr.staging import light, select, stage, xp
 from jaxvr.tree import PyTree, pytree, static
 
@@ -49,6 +51,15 @@ class PreconditionedStepper(Stepper):
                     "proximal Newton steps on all rows. Use jaxvr.svrg."
                 )
         return cls(problem, method, objective, plan)
+
+    def pilot(self) -> Problem | None:
+        """A stream's sample is in memory, and takes the first and least regular epochs for it."""
+        problem: Any = self.problem
+        size, n = self.plan.sample, self.objective.n
+        if not (size and self.plan.keeps_sample and problem.has_null_model):
+            return None
+        batches = even_sample(xp.zeros(2, xp.uint32), n, (1, n), size, problem.X.dtype)
+        return problem.subset(Batch(batches.rows[0]))
 
     def init(self, params: PyTree, key: Array) -> PreconditionedState:
         objective = self.objective

@@ -68,6 +68,10 @@ class Stepper:
     def of(cls, problem: Problem, method: Any, params: PyTree) -> Self:
         return cls(problem, method, flatten(problem, params))
 
+    def pilot(self) -> Problem | None:
+        """A cheap problem whose solution is a better start than the null model, if that pays."""
+        return None
+
     def init(self, params: PyTree, key: Array) -> Any:
         return _init(self.method, self.problem, self._or_null(params), key)
 

@@ -1,7 +1,7 @@
 """Columns that vary only in their last few bits, as Unix times do in float32.
 
-Beside an intercept or another such column, that variation can carry a gain which no product with
-the data resolves. The gap then has no bound.
+Beside an intercept, or any columns that add up to a constant, that variation can carry a gain which
+no product with the data resolves. The gap then has no bound.
 """
 
 from typing import Any
@@ -19,25 +19,22 @@ _SHARE = float(np.finfo(np.float32).eps) ** 0.65
 
 
 @stage
-def in_matrix(X: Matrix, n: Any, has_intercept: Any) -> Array:
+def in_matrix(X: Matrix, n: Any) -> Array:
     """Rows after the first n are padding."""
-    constant, blurred = _columns(X.rows(_some_rows(n)).to_dense())
-    return blurred.any() & (constant.sum() + has_intercept > 1)
+    return _is_blurred(X.rows(_some_rows(n)).to_dense())
 
 
 @stage
 def in_data(problem: Any) -> Array:
-    """Any loss may have an intercept."""
     leaves = jax.tree.leaves(problem.examples(_some_rows(problem.n)))
-    return jnp.array([_columns(a)[1].any() for a in leaves if a.dtype == np.float32]).any()
+    return jnp.array([_is_blurred(a) for a in leaves if a.dtype == np.float32]).any()
 
 
 def _some_rows(n: Any) -> Array:
     return jnp.minimum(jnp.arange(_ROWS) * -(-n // _ROWS), n - 1).astype(jnp.int32)
 
 
-def _columns(rows: Array) -> tuple[Array, Array]:
-    """Which columns are nearly constant, and which of those are not exactly so."""
+def _is_blurred(rows: Array) -> Array:
+    """Whether any column is nearly constant, but not exactly so."""
     spread = jnp.abs(rows - rows[:1]).max(axis=0)
-    constant = spread < _SHARE * jnp.abs(rows[0])
-    return constant, constant & (spread > 0)
+    return ((spread > 0) & (spread < _SHARE * jnp.abs(rows[0]))).any()

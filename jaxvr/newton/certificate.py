@@ -6,6 +6,7 @@ What is left of the gradient is then bounded through the penalty. Conjugate grad
 a good s, so the bound does not rest on the preconditioner.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -109,7 +110,12 @@ def _bound(
     face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
-    step, _, decrease, flattest, _ = solution.kept
+    step, _, decrease, flattest, _, deflated = solution.kept
+    # A slope that was dropped as rounding may have been a penalty's, if that is as faint.
+    faint = functools.partial(
+        objective.regulariser.faint, point.w, quadratic.least_slope, quadratic.diagonal
+    )
+    remainder += staging.cond(deflated, faint, xp.zeros_like(remainder))
     step = step if face.plane is None else face.plane.expand(step)
 
     # Where the curvature is negative f is not convex, and only a stationary point can be claimed.

@@ -30,11 +30,13 @@ class Iterate(NamedTuple):
     decrease: Array
     flattest: Array  # This is the least curvature along which the step has moved.
     error: Array
+    deflated: Array  # A part of the gradient has been dropped as rounding.
 
     @staticmethod
     def first(gradient: Array) -> "Iterate":
         zero = xp.zeros((), gradient.dtype)
-        return Iterate(staging.zeros(gradient.shape, zero.dtype), gradient, zero, zero + 1, zero)
+        step = staging.zeros(gradient.shape, zero.dtype)
+        return Iterate(step, gradient, zero, zero + 1, zero, zero > 0)
 
 
 class Solution(NamedTuple):
@@ -174,6 +176,7 @@ def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> t
         now.decrease + length * energy / 2,
         xp.fmin(now.flattest, curvature / size),
         now.error,
+        now.deflated,
     )
     return new, xp.abs(energy) / xp.sqrt(size), curvature / size
 
@@ -181,4 +184,6 @@ def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> t
 @light
 def _deflate(iterate: Iterate, null: Array, diagonal: Array) -> Iterate:
     share = dot(null, iterate.gradient) / dot(null, diagonal * null)
-    return iterate._replace(gradient=iterate.gradient - share * diagonal * null)
+    return iterate._replace(
+        gradient=iterate.gradient - share * diagonal * null, deflated=xp.ones((), bool)
+    )

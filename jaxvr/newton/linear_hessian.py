@@ -1,5 +1,6 @@
 """The Hessian of a linear model, Xᵀ·diag(ℓ″)·X + l2, for the centred columns."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -134,18 +135,11 @@ class LinearHessian(Hessian):
     def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
         if batch is None:
             return _sum_of_squares(self.design.to_dense(), curvatures, dtype)
-        size, dim = len(batch.rows), self.l2.shape[1]
-        weights = take(curvatures, batch.rows) * batch.shares(len(curvatures))
-
-        def of_rows(rows: Array, weights: Array) -> Array:
-            return _sum_of_squares(self.design.subset(Batch(rows)).to_dense(), weights, dtype)
-
-        if size * dim <= _IN_CACHE or size <= 2 * _GRAM_ROWS:
-            return of_rows(batch.rows, weights)
-        count = size // max(_GRAM_ROWS, _IN_CACHE // (8 * dim))
-        parts = [jnp.pad(a, (0, -size % count)).reshape(count, -1) for a in (batch.rows, weights)]
-        zeros = jnp.zeros((dim, dim), weights.dtype)
-        return lax.scan(lambda total, part: (total + of_rows(*part), None), zeros, parts)[0]
+        design, rows = self.design, batch.rows
+        weights = take(curvatures, rows) * batch.shares(len(curvatures))
+        if design.model.streams and len(rows) < len(curvatures):  # The sample stays in memory.
+            design, rows = design.subset(Batch(rows)), jnp.arange(len(rows))
+        return _gram_of_rows(design, rows, weights, dtype)
 
     def whole(self, observed: bool) -> Array:
         model, loss = self.design.model, self.design.model.row_loss
@@ -222,6 +216,23 @@ class LinearHessian(Hessian):
             return total + row_products(block)
 
         return lax.fori_loop(0, -(-d // width), add_block, jnp.full((n, n), of_intercept, X.dtype))
+
+
+@functools.partial(stage, static_argnums=3)
+def _gram_of_rows(design: Design, rows: Array, weights: Array, dtype: Any) -> Array:
+    def of_part(rows: Array, weights: Array) -> Array:
+        return _sum_of_squares(design.subset(Batch(rows)).to_dense(), weights, dtype)
+
+    size, dim = len(rows), design.model.X.shape[1] + (design.centre is not None)
+    if size * dim <= _IN_CACHE or size <= 2 * _GRAM_ROWS:
+        return of_part(rows, weights)
+    count = size // max(_GRAM_ROWS, _IN_CACHE // (8 * dim))
+    rows, weights = jnp.pad(rows, (0, -size % count), "edge"), jnp.pad(weights, (0, -size % count))
+    parts, zeros = (
+        (rows.reshape(count, -1), weights.reshape(count, -1)),
+        jnp.zeros((dim, dim), weights.dtype),
+    )
+    return lax.scan(lambda total, part: (total + of_part(*part), None), zeros, parts)[0]
 
 
 @stage

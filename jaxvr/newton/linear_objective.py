@@ -87,7 +87,7 @@ class LinearObjective(Objective):
                 null.value,
                 null.floor,
                 null.resolution,
-                null.bounded.all(),
+                xp.all(null.bounded),
                 rows if is_zero else None,
             ),
             Shape(
@@ -191,7 +191,7 @@ class LinearObjective(Objective):
         if centre is not None:
             suspect = _has_huge_mean(diagonal, self.regulariser.l2, self.uncentred(diagonal, point))
         suspect = suspect & (X.dtype == np.float32)
-        check = functools.partial(blurring.in_matrix, X, self.sizes[0], centre is not None)
+        check = functools.partial(blurring.in_matrix, X, self.sizes[0])
         return staging.cond(suspect, check, suspect)
 
     def scores(self, point: Point, rows: Array) -> Array:
@@ -292,9 +292,9 @@ def _along(
 ) -> Array:
     """The change in the loss's slope at t, and the loss there if it is wanted."""
     targets, z, derivative, far = targets.every(stride, near.z, near.derivative, far)
-    near = Predictions(z, derivative, None)
-    z, (loss, y) = _interpolate(near.z, far, t), (targets.loss, targets.y)
-    change = (loss.derivative(z, y) - near.derivative) * (far - near.z)
+    loss, y, dz = targets.loss, targets.y, far - z
+    z += t * dz
+    change = (loss.derivative(z, y) - derivative) * dz
     if not with_loss:
         return targets.mean(change)[None]
     return targets.means(_by_row(change), loss.value(z, y))
@@ -342,7 +342,7 @@ def _sample(hessian: LinearHessian, batch: Batch) -> LinearHessian:
     model = hessian.design.model.subset(batch)
     design = tree.replace(hessian.design, model=tree.replace(model, X=Dense(model.X.to_dense())))
     rows = Predictions(take(hessian.rows.z, batch.rows), None, None)
-    return tree.replace(hessian, design=design, rows=rows)
+    return LinearHessian(design, rows, hessian.l2, hessian.centres_outputs)
 
 
 @stage

@@ -72,7 +72,8 @@ class Policy(NamedTuple):
         """Whether a better P would cost less than the epochs that it saves."""
         objective, plan, point, progress = self
         if not plan.deferred:
-            return progress.slow
+            # Another sample costs two readings, and cures nothing while the curvature drifts.
+            return progress.slow & ((progress.drift <= DRIFT) | (not plan.keeps_sample))
         # A sketch saves some of the epochs. A matrix saves nearly all, and more as they slow down.
         saved, soonest = (0.3, 12) if plan.rank else (1.5, 4)
         orders = xp.log(progress.decrease / (objective.eps**0.6 * point.magnitude))

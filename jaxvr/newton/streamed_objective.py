@@ -1,4 +1,4 @@
-"""A linear model whose X is a stream. Its passes find predictions and gradient in one reading."""
+"""A linear model whose X is a stream. A pass, or a product with its Hessian, is one reading."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax import Array
 from jaxvr import staging, tree
 from jaxvr.newton import vectors
 from jaxvr.newton.line_search import Line
-from jaxvr.newton.linear_hessian import Design, Predictions
+from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.linear_objective import LinearObjective
 from jaxvr.newton.objective import Move, Point
 from jaxvr.problems.linear import LinearModel
@@ -17,11 +17,31 @@ from jaxvr.staging import program, xp
 from jaxvr.streams.reader import Piece
 from jaxvr.tree import pytree
 
-_NEAR = 0.4  # A step that leaves this share of the slope is not worth a reading to correct.
+_NEAR = 0.45  # A step that leaves this share of the slope is not worth a reading to correct.
+
+
+@pytree
+class StreamedHessian(LinearHessian):
+    def product(self, v: Array) -> Array:
+        model, (X,) = self.design.model, self.design.model.streams
+        if not X.can_read(v):
+            return v
+        z, total = np.asarray(self.rows.z), np.zeros(v.shape)
+
+        def visit(part: LinearModel, piece: Piece) -> None:
+            image = _product(tree.replace(self.design, model=part), z[piece.rows], v)
+            total[...] += piece.length / model.n * np.asarray(image)
+
+        model.for_each_part(visit)
+        return vectors.add(X.reader.total(total).astype(v.dtype), v, self.l2)
 
 
 @pytree
 class StreamedObjective(LinearObjective):
+    def hessian(self, point: Point) -> LinearHessian:
+        plain = super().hessian(point)
+        return StreamedHessian(plain.design, plain.rows, plain.l2, plain.centres_outputs)
+
     def evaluate(self, w: Array, rows: Predictions | None = None) -> Point:
         model, (X,) = self.design.model, self.design.model.streams
         if rows is not None or not X.can_read(w):
@@ -53,3 +73,9 @@ def _pass(design: Design, w: Array) -> tuple[Array, Array]:
     model = design.model
     z = model.with_offset(design.forward(w))
     return z, design.backward(model.row_loss.derivative(z, model.y))
+
+
+@program
+def _product(design: Design, z: Array, v: Array) -> Array:
+    model = design.model
+    return design.backward(model.row_loss.hessian_product(z, model.y, design.forward(v)))

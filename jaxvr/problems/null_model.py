@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxvr.problems.linear_params import LinearParams, linear_params
-from jaxvr.staging import OnDevice, stage
+from jaxvr.staging import OnDevice, stage, xp
 from jaxvr.tree import pytree
 
 _MOST_STEPS = 300
@@ -24,7 +24,16 @@ class NullModel(NamedTuple):
     value: Array
     floor: Array  # This is the mean loss of a perfect fit.
     resolution: Array  # Rounding the predictions costs at most this.
-    bounded: Array  # Each output's best intercept is finite.
+    known: Array | None  # This is the best constant, where it has a closed form.
+
+    @property
+    def bounded(self) -> Any:
+        """Whether each output's best intercept is finite."""
+        return (
+            xp.ones(np.shape(self.params.intercept), bool)
+            if self.known is None
+            else ~xp.isinf(self.known)
+        )
 
 
 @stage
@@ -45,12 +54,12 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
         z = jnp.broadcast_to(intercept, (model.n, *model.outputs))
         return z if offset is None else z + offset
 
-    bounded = jnp.ones(model.outputs, bool)
+    known = None
     if model.fit_intercept:
-        intercept = loss.best_constant(model.y, model.weights)
+        known = intercept = loss.best_constant(model.y, model.weights)
         if intercept is not None:
             # In place of infinity stands an intercept that leaves no loss to speak of.
-            bounded, far = ~jnp.isinf(intercept), -2 * float(np.log(np.finfo(dtype).eps))
+            far = -2 * float(np.log(np.finfo(dtype).eps))
             intercept = jnp.nan_to_num(intercept, posinf=far, neginf=-far)
         if intercept is None or offset is not None:
             intercept = _descend(model, constant, _first_guess(model, constant, intercept, start))
@@ -65,7 +74,7 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
     floor = model.mean(least) if jnp.ndim(least) else jnp.asarray(least, dtype)
     floor = floor if model.exact else jnp.full_like(floor, -jnp.inf)
     value = model.mean(loss.value(z, model.y)) + penalty
-    return NullModel(params, _Rows(z), value, floor, resolution, bounded)
+    return NullModel(params, _Rows(z), value, floor, resolution, known)
 
 
 def _first_guess(model: Any, constant: Any, known: Array | None, start: Any) -> Array:

@@ -1,6 +1,6 @@
 """One problem's reading of a stream: in order, a block ahead, and checked every time."""
 
-import collections
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from jax.experimental import multihost_utils
 from jaxvr import checks, hardware, products, staging
 from jaxvr.streams.source import Stream, piece_rows
 
-_REMEMBERED = 2**27  # Rows that were gathered are kept for next time, up to so many bytes.
 _PAGE = 4096
 
 
@@ -54,8 +53,9 @@ class Reader:
         self.origin: Any = None  # This is subtracted from each row.
         self.counts: Any = None  # If it is given, only these rows need be finite.
         self._fingerprints: dict[tuple, np.ndarray] = {}
-        self._kept: collections.deque = collections.deque()
+        self._sample: tuple[Any, Any] = None, None  # The next Hessian is likely to use these rows.
         self._latest: list[Piece] = []
+        self._lone: list[Piece] = []  # A finite sum reads one row in place of all that weigh 0.
 
     def for_each(
         self, visit: Callable[[Piece], None], dtype: Any, blocks: Sequence[int] | None = None
@@ -72,36 +72,42 @@ class Reader:
                 for piece in self._latest:
                     visit(piece)
 
-    def take(self, rows: np.ndarray, dtype: Any) -> np.ndarray:
+    def take(self, rows: np.ndarray, dtype: Any) -> jax.Array:
         """Any rows, densely. Those that are not at hand cost a reading of their blocks."""
+        known, sample = self._sample
+        if np.array_equal(known, rows) and sample.dtype == dtype:
+            return sample
+        shape = (len(rows), *self.shape[1:])
         checks.require_memory(
-            f"{len(rows):,} rows of {self.name}",
-            len(rows) * np.prod(self.shape[1:]) * dtype.itemsize,
+            f"{len(rows):,} rows of {self.name}", math.prod(shape) * dtype.itemsize
         )
-        taken = hardware.aligned_array((len(rows), *self.shape[1:]), dtype, np.zeros)
-        own = (rows >= self.first) & (rows < self.first + self.stream.shape[0])
-        missing = own.copy()
-
-        def fill(places: np.ndarray, values: Any) -> None:
-            taken[places] = values.toarray() if scipy.sparse.issparse(values) else values
-            missing[places] = False
+        taken = hardware.aligned_array(shape, dtype, np.zeros)
+        missing = (rows >= self.first) & (rows < self.first + self.stream.shape[0])
 
         def from_piece(piece: Piece) -> None:
             places = np.flatnonzero(
                 missing & (rows >= piece.start) & (rows < piece.start + piece.length)
             )
-            fill(places, piece.values[rows[places] - piece.start])
+            values, missing[places] = piece.values[rows[places] - piece.start], False
+            taken[places] = values.toarray() if scipy.sparse.issparse(values) else values
 
-        for numbers, values in (part for part in self._kept if part[1].dtype == dtype):
-            at = np.minimum(np.searchsorted(numbers, rows), len(numbers) - 1)
-            fill(places := np.flatnonzero(missing & (numbers[at] == rows)), values[at[places]])
-        for piece in (piece for piece in self._latest if piece.values.dtype == dtype):
-            from_piece(piece)
-        if missing.any():
-            blocks = np.searchsorted(self.stream.starts, rows[missing] - self.first, "right") - 1
+        for piece in (*self._latest, *self._lone):
+            if piece.values.dtype == dtype:
+                from_piece(piece)
+        blocks = (
+            np.searchsorted(self.stream.starts, wanted := rows[missing] - self.first, "right") - 1
+        )
+        if is_scattered := len(np.unique(blocks)) > 2:
+            self._sample, sample = (None, None), None
+        if len(wanted):
+            place = missing.argmax()
             self.for_each(from_piece, dtype, np.unique(blocks).tolist())
-        self._keep(rows, own, taken)
-        return self.total(taken)
+            if wanted.min() == wanted.max():
+                self._lone = [Piece(int(rows[place]), 1, taken[[place]])]
+        gathered = jax.device_put(self.total(taken))
+        if self.total(np.array(is_scattered)):
+            self._sample = rows, gathered
+        return gathered
 
     def joined(self, own: Any) -> np.ndarray:
         """Every process's rows of an array, from this one's."""
@@ -119,17 +125,6 @@ class Reader:
             return np.asarray(own)[None]
         with jax.disable_jit(False):
             return multihost_utils.process_allgather(np.asarray(own))
-
-    def _keep(self, rows: np.ndarray, own: np.ndarray, taken: np.ndarray) -> None:
-        """Remember a scattered sample, since the next Hessian is likely to use it again."""
-        numbers, places = np.unique(rows[own], return_index=True)
-        if not len(numbers) or numbers[-1] - numbers[0] < 2 * len(numbers) - 2:
-            return
-        known = (np.isin(numbers, part[0]) for part in self._kept if part[1].dtype == taken.dtype)
-        if (new := ~sum(known, np.zeros(len(numbers), bool))).any():
-            self._kept.append((numbers[new], taken[np.flatnonzero(own)[places[new]]]))
-        while sum(values.nbytes for _, values in self._kept) > _REMEMBERED:
-            self._kept.popleft()
 
     def _pieces(self, k: int, dtype: Any) -> list[Piece]:
         block, step = self.stream.block(k), piece_rows(self.stream.width)
@@ -176,8 +171,11 @@ class Reader:
                 )
             entries[~np.isfinite(entries)] = 0
             prints = _fingerprints(values)
-        known = self._fingerprints.setdefault((piece.start, values.dtype), prints)
-        if (changed := ~np.isclose(prints, known, 1e-14, 0, equal_nan=True)).any():
+        words = prints.view(np.uint32).reshape(len(prints), -1)
+        prints = words[:, 0] + words[:, -1] // 2
+        if (
+            changed := prints != self._fingerprints.setdefault((piece.start, values.dtype), prints)
+        ).any():
             where = self.stream.where(k, before + changed.argmax())
             raise ValueError(f"{self.name} has changed since it was first read, {where}")
         return piece._replace(values=values)

@@ -34,7 +34,7 @@ def as_folds(problem: Problem, folds: Any) -> tuple[Array, Array]:
     """For each fold, how often each row is fitted, and how often it is held out."""
     if isinstance(folds, numbers.Number):
         labels = _deal(problem, checks.as_count("folds", folds, least=2))
-    elif hasattr(folds, "get_n_splits"):
+    elif hasattr(folds, "get_n_splits") and not isinstance(folds, type):
         y = staging.to_host(problem.y) if isinstance(problem, LinearModel) else None
         return _from_pairs(problem, list(folds.split(np.empty((problem.n, 0)), y)))
     elif not np.iterable(folds):

@@ -88,7 +88,16 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
 
 
 @pytest.mark.exhaustive
-def test_a_direction_that_float32_cannot_see_is_not_certified():
-    judgement = run("sampled/groups", 20015, np.float32)[3]
-    assert judgement.verdict != "wrong"
+@pytest.mark.parametrize(
+    ("path", "seed"),
+    [
+        pytest.param("sampled/groups", 20015, id="columns that differ in their last bits"),
+        pytest.param("nystrom/smooth", 30038, id="an identifier beside one-hot columns"),
+        pytest.param("nystrom/piecewise", 30036, id="an l1 below the gradient's rounding"),
+        pytest.param("cholesky/piecewise", 30046, id="a loss that falls until it underflows"),
+    ],
+)
+def test_what_float32_cannot_see_is_not_misjudged(path, seed):
+    judgement = run(path, seed, np.float32)[3]
+    assert judgement.verdict in ("converged", "stalled")
     assert not judgement.understates

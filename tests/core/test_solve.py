@@ -23,7 +23,9 @@ def test_history_starts_at_the_null_model_and_is_nan_after_the_end():
     assert result.status is Status.converged
     assert_allclose(result.history.value[0], float(m.value(m.minimise(coefficients=False))))
     for series, last in zip(
-        result.history, (result.value, result.residual, result.passes), strict=True
+        result.history[:4],
+        (result.value, result.residual, result.passes, result.own_passes),
+        strict=True,
     ):
         assert series.shape == (501,)
         assert np.isfinite(series[: end + 1]).all()

@@ -55,7 +55,7 @@ def test_a_state_from_elsewhere_is_refused_by_name():
         (jaxvr.logistic(X[1:], y[1:], intercept=True), svrg, "other shapes or dtypes"),
         (jaxvr.logistic(X[:, 1:], y, intercept=True), svrg, "state must have coefficients of"),
         (problem(l2=0.02), svrg, "the data or the penalties differ"),
-        (jaxvr.logistic(X, -y, 0.01, intercept=True), svrg, "the data or the penalties differ"),
+        (jaxvr.logistic(X, 1 - y, 0.01, intercept=True), svrg, "the data or the penalties differ"),
     ]:
         with pytest.raises(ValueError, match=message):
             jaxvr.solve(other, method, tol=0, max_epochs=EPOCHS, state=state)

@@ -103,7 +103,7 @@ def test_bootstrap_counts_labels_and_a_penaltys_bound_as_axes(data):
         ({"folds": 1}, ValueError, "folds must be a whole number of at least 2"),
         ({"folds": N + 1}, ValueError, "folds must be at most"),
         ({"folds": np.zeros(N)}, ValueError, "two different labels"),
-        ({"folds": TimeSeriesSplit()}, TypeError, r"\.split"),
+        ({"folds": TimeSeriesSplit}, TypeError, "splitter"),
         ({"folds": [([0], [N])]}, ValueError, "folds must hold"),
         ({"seeds": 2, "warm_start": True}, ValueError, "warm_start needs an axis"),
         ({"seeds": 2, "max_lanes": 0}, ValueError, "max_lanes"),

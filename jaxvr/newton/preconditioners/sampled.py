@@ -51,7 +51,7 @@ class Sampled(Cholesky, in_stages=True):
 
         def attempt(carry: tuple) -> tuple:
             old, passes, rounds, _ = carry
-            evenly = _evenly(
+            evenly = even_sample(
                 0 * key if self.keeps_sample else key,
                 self.rows,
                 self.leverages.shape,
@@ -88,7 +88,7 @@ class Sampled(Cholesky, in_stages=True):
         return _draw(hessian.curvatures(), leverages, weights, key, self.batches.rows.shape[1])
 
 
-def _evenly(key: Array, rows: Array, shape: tuple[int, ...], size: int, dtype: Any) -> Batch:
+def even_sample(key: Array, rows: Any, shape: tuple[int, ...], size: int, dtype: Any) -> Batch:
     """One stratified sample for all blocks. `shape` is their number, and the rows with padding."""
     drawn = xp.minimum((sampling.stratified(key, 1, size) * rows).astype(xp.int32), rows - 1)
     scale = xp.full((shape[0], size), rows / shape[1], dtype)

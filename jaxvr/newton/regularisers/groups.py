@@ -28,6 +28,10 @@ class Groups(Piecewise):
     def unpenalised(self) -> Array:
         return super().unpenalised & (self.strengths[self.labels] == 0)
 
+    @property
+    def steepest(self) -> Array:
+        return self.pieces.l1 + self.strengths[self.labels]
+
     @stage
     def value(self, w: Array) -> Array:
         return super().value(w) + dot(self.strengths, jnp.sqrt(self._sums(w**2)))

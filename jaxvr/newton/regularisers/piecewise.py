@@ -24,6 +24,10 @@ class Piecewise(Smooth):
     def unpenalised(self) -> Array:
         return (self.l2 == 0) & (self.pieces.l1 == 0)
 
+    @property
+    def steepest(self) -> Array:
+        return self.pieces.l1
+
     def value(self, w: Array) -> Array:
         return (self.pieces.l1 * xp.abs(w)).sum()
 

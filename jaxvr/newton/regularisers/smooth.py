@@ -50,6 +50,11 @@ class Smooth:
     def unpenalised(self) -> Array:
         return self.l2 == 0
 
+    @property
+    def steepest(self) -> Any:
+        """The most slope that a norm has in each coordinate."""
+        return 0
+
     def value(self, w: Array) -> Any:
         """The part of the penalty that is not smooth."""
         return 0
@@ -62,6 +67,12 @@ class Smooth:
     def by_output(self, w: Array) -> Array:
         """Each output's part of `total`, for a penalty that acts on each coordinate alone."""
         return (self.l2 * w * w).sum(axis=1) / 2
+
+    @light
+    def faint(self, w: Array, slope: Array, diagonal: Array) -> Array:
+        """The part of `value` whose slopes are below this, in the metric of the diagonal."""
+        is_faint = self.steepest < slope * xp.sqrt(diagonal)
+        return xp.where(is_faint, self.steepest * xp.abs(w), 0).sum()
 
     def rise(self, old: Array, new: Array) -> Any:
         """The change in `value`."""

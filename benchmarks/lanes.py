@@ -21,18 +21,22 @@ from benchmarks.versions import measure
 ADELIE = """
 import sys, time, numpy as np, adelie
 X, y, grid, least = np.load(sys.argv[1]).values()
-for tol in 10.0 ** -np.arange(7, 17):
+X = np.asfortranarray(X)
+for tol in 10.0 ** -np.arange(7, 15):
     began = time.perf_counter()
     fit = adelie.grpnet(
-        np.asfortranarray(X), adelie.glm.binomial(y), lmda_path=grid, tol=tol, irls_tol=tol,
-        early_exit=False, progress_bar=False, n_threads=1, max_iters=10**7,
+        X, adelie.glm.binomial(y), lmda_path=grid, tol=tol, irls_tol=tol,
+        early_exit=False, progress_bar=False, max_iters=10**7,
     )
     seconds, coef = time.perf_counter() - began, fit.betas.toarray()
     z = coef @ X.T + fit.intercepts[:, None]
     values = (np.logaddexp(0, z) - y * z).mean(axis=1) + grid * abs(coef).sum(axis=1)
     if (values - least <= 1e-8 * least).all():
+        print(f"{seconds:.3f} s at tol {tol:.0e}")
         break
-print(seconds)
+    if seconds > float(sys.argv[2]):
+        print(f"over {seconds:.3f} s, still inaccurate at tol {tol:.0e}")
+        break
 """
 
 
@@ -109,12 +113,9 @@ def main():
         grid, values, first, warm = isolated(follow_path, X, y)
         with tempfile.NamedTemporaryFile(suffix=".npz") as file:
             np.savez(file.name, X, y, grid, values)
-            peer = float(subprocess.check_output([args.adelie, "-c", ADELIE, file.name]))
-        print(
-            f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); "
-            f"adelie {peer:.2f} s, {peer / warm:.2f}×",
-            flush=True,
-        )
+            command = [args.adelie, "-c", ADELIE, file.name, str(2 * warm)]
+            peer = subprocess.check_output(command, text=True).strip()
+        print(f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ a few entries: a product gathers within the chunks and scatters one number for e
 last chunk is padded, however uneven the rows. A second copy, by columns, serves Xᵀa.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental.sparse import BCOO, BCSR
 
-from jaxvr import checks
+from jaxvr import checks, hardware, tree
 from jaxvr.hardware import pad
 from jaxvr.matrices.base import Matrix, Rows
 from jaxvr.matrices.shifted import Shifted, find_origin
@@ -25,12 +26,16 @@ from jaxvr.sampling import take
 from jaxvr.staging import is_traced, zeros_on_host
 from jaxvr.tree import pytree, static
 
-_CHUNK_COST = 3  # of a chunk's scatter, in entries
+_CHUNK_COST = 3  # A chunk's scatter costs as much as so many entries.
+_LEAST_PANEL = 2**18  # Fewer entries are not worth a thread.
 
 
 @pytree
 class Chunks:
-    """Chunk c holds entries of line `owners[c]`; line i has the chunks from `starts[i]` on."""
+    """Chunk c holds entries of line `owners[c]`; row i has the chunks from `starts[i]` on.
+
+    A column's chunks need not be together, so there only the length of `starts` matters.
+    """
 
     indices: Array
     values: Array
@@ -185,18 +190,19 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
         X = X - ones @ row
     with np.errstate(over="ignore"):
         X = X.astype(dtype, copy=False)
-    with ThreadPoolExecutor(1) as pool:
-        by_row = pool.submit(_cut, X)
-        columns = X.tocsc()  # a copy, which the conversion has sorted
-        columns.sum_duplicates()
-        finite, spoilt = np.ones(X.shape[0], bool), ~np.isfinite(columns.data)
-        finite[columns.indices[spoilt]], columns.data[spoilt] = False, 0
-        if columns.nnz < X.nnz or not finite.all():
-            by_row = pool.submit(_cut, columns.tocsr())
-        by_column = _cut(columns)
-    stored = Sparse(by_row.result(), by_column, X.shape)
+    with ThreadPoolExecutor(hardware.cores()) as pool:
+        starts = _panels(X)
+        rows, columns, finite = zip(
+            *pool.map(functools.partial(_both_ways, X), starts, starts[1:]), strict=True
+        )
+        by_row, by_column = (
+            _cut(rows, starts, [0] * len(rows), pool),
+            _cut(columns, [0] * len(rows), starts, pool),
+        )
+    by_column = tree.replace(by_column, starts=by_column.starts[: X.shape[1] + 1])
+    stored = Sparse(by_row, by_column, X.shape)
     matrix = stored if origin is None else Shifted(stored, cast(Array, origin))
-    return jax.device_put(matrix), finite
+    return jax.device_put(matrix), np.concatenate(finite)
 
 
 def from_rows(X: scipy.sparse.csr_array) -> Sparse:
@@ -212,23 +218,68 @@ def from_rows(X: scipy.sparse.csr_array) -> Sparse:
     return Sparse(by_row, by_column, X.shape)
 
 
-def _cut(matrix: Any) -> Chunks:
-    """The rows of a CSR matrix, or the columns of a CSC one, as chunks."""
-    lengths = np.diff(matrix.indptr)
-    width = min((2, 4, 8), key=lambda w: (w + _CHUNK_COST) * int((-(-lengths // w)).sum()))
-    counts = -(-lengths // width)
-    starts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
+def _panels(X: scipy.sparse.csr_array) -> list[int]:
+    """The bounds of panels of rows, one for each core if their columns stay long enough."""
+    count = min(hardware.cores(), max(1, X.nnz // max(_LEAST_PANEL, 16 * X.shape[1])))
+    inner = np.searchsorted(X.indptr, np.linspace(0, X.nnz, count + 1)[1:-1].astype(X.indptr.dtype))
+    return sorted({0, *inner.tolist(), X.shape[0]})
+
+
+def _both_ways(X: scipy.sparse.csr_array, start: int, stop: int) -> tuple:
+    """A panel by rows and by columns, without repeats or NaN, and which of its rows were finite."""
+    entries, rows = (
+        slice(X.indptr[start], X.indptr[stop]),
+        scipy.sparse.csr_array((stop - start, X.shape[1])),
+    )
+    # The constructor would copy these views.
+    rows.data, rows.indices, rows.indptr = (
+        X.data[entries],
+        X.indices[entries],
+        X.indptr[start : stop + 1] - entries.start,
+    )
+    columns, finite = rows.tocsc(), np.ones(stop - start, bool)  # The conversion sorts its copy.
+    columns.sum_duplicates()
+    if not np.isfinite(columns.data).all():
+        spoilt = ~np.isfinite(columns.data)
+        finite[columns.indices[spoilt]], columns.data[spoilt] = False, 0
+    return rows if columns.nnz == rows.nnz and finite.all() else columns.tocsr(), columns, finite
+
+
+def _cut(
+    panels: Sequence, first_lines: Sequence[int], first_indices: Sequence[int], pool: Any
+) -> Chunks:
+    """The rows of CSR panels, or the columns of CSC ones, as chunks."""
+    lengths = np.concatenate([np.diff(panel.indptr) for panel in panels])
+    some = lengths[:: len(lengths) // 2**14 | 1]
+    width = min((2, 4, 8), key=lambda w: (w + _CHUNK_COST) * int((-(-some // w)).sum()))
+    starts = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(-(-lengths // width), out=starts[1:])
     # A few sizes for each power of two, so that similar matrices share a compilation.
     grain = 2 ** max(3, int(starts[-1]).bit_length() - 5)
     size = (int(starts[-1]) // grain + 1) * grain
+    # XLA adopts these without a copy.
+    owners = zeros_on_host((size,), np.int32)
+    indices, values = (zeros_on_host((size, width), dtype) for dtype in (np.int32, panels[0].dtype))
 
-    owners = np.full(size, len(lengths) - 1, np.int32)
-    owners[: starts[-1]] = np.repeat(np.arange(len(lengths), dtype=np.int32), counts)
-    used = np.zeros((size, width), bool)
-    used[: starts[-1]] = True
-    used[starts[1:][counts > 0] - 1] = np.arange(width) <= (lengths[counts > 0, None] - 1) % width
-    indices, values = np.zeros(used.shape, np.int32), np.zeros(used.shape, matrix.dtype)
-    indices[used], values[used] = matrix.indices[: matrix.nnz], matrix.data[: matrix.nnz]
+    def fill(panel: Any, line: int, first_line: int, first_index: int) -> None:
+        own, own_lengths = starts[line : line + len(panel.indptr)], np.diff(panel.indptr)
+        chunks, counts = slice(own[0], own[-1]), np.diff(own)
+        owners[chunks] = np.repeat(
+            np.arange(first_line, first_line + len(counts), dtype=np.int32), counts
+        )
+        used = np.ones((own[-1] - own[0], width), bool)
+        used[own[1:][counts > 0] - 1 - own[0]] = (
+            np.arange(width) <= (own_lengths[counts > 0, None] - 1) % width
+        )
+        indices[chunks][used], values[chunks][used] = (
+            panel.indices[: panel.nnz],
+            panel.data[: panel.nnz],
+        )
+        if first_index:
+            indices[chunks] += first_index
+
+    lines = np.cumsum([0, *(len(panel.indptr) - 1 for panel in panels)])
+    list(pool.map(fill, panels, lines, first_lines, first_indices))
     return Chunks(indices, values, owners, starts)  # type: ignore[arg-type]
 
 

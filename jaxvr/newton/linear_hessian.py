@@ -66,12 +66,14 @@ class Design(OnDevice):
     def backward(self, derivative: Array) -> Array:
         """The gradient, from each row's derivative."""
         model = self.model
-        grad = self.rmatvec(model.weigh(derivative).reshape(model.n, -1)) / model.n
-        if not model.row_loss.shift_invariant:
+        return self.balanced(self.rmatvec(model.weigh(derivative).reshape(model.n, -1)) / model.n)
+
+    def balanced(self, grad: Any) -> Array:
+        """Only rounding keeps softmax gradients from adding up to 0, and no step can cure it."""
+        if not self.model.row_loss.shift_invariant:
             return grad
-        # Only rounding keeps the outputs' gradients from adding up to 0, and no step can cure it.
-        sizes = jnp.abs(grad).sum(axis=0, keepdims=True)
-        return grad - jnp.abs(grad) * jnp.where(sizes > 0, grad.sum(0, keepdims=True) / sizes, 0)
+        sizes = xp.abs(grad).sum(axis=0, keepdims=True)
+        return grad - xp.abs(grad) * xp.where(sizes > 0, grad.sum(0, keepdims=True) / sizes, 0)
 
     def to_dense(self) -> Array:
         X = self.model.X.to_dense()

@@ -140,7 +140,7 @@ def choose(
         sample=sample if kind == "sampled" else None,
         by_leverage=kind == "sampled"
         and not streamed
-        and (sample < _AMPLE_SAMPLE * dim or batches is not None),
+        and (sample < _AMPLE_SAMPLE * dim or layout == "sparse" or batches is not None),
         keeps_sample=streamed,
         rank=rank if kind == "nystrom" else None,
         cost=round(cost, 1),

@@ -33,7 +33,7 @@ class StreamedHessian(LinearHessian):
             total[...] += piece.length / model.n * np.asarray(image)
 
         model.for_each_part(visit)
-        return vectors.add(X.reader.total(total).astype(v.dtype), v, self.l2)
+        return vectors.add(self.design.balanced(X.reader.total(total).astype(v.dtype)), v, self.l2)
 
 
 @pytree
@@ -56,7 +56,8 @@ class StreamedObjective(LinearObjective):
 
         model.for_each_part(visit)
         rows = Predictions(jax.device_put(reader.joined(z)), None, xp.ones((), w.dtype))
-        return self._between(w, rows, rows, rows.error, reader.total(grad).astype(w.dtype))
+        total = self.design.balanced(reader.total(grad).astype(w.dtype))
+        return self._between(w, rows, rows, rows.error, total)
 
     def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         end = self.evaluate(line.end)

@@ -13,6 +13,7 @@ from jaxvr.checks import Array
 from jaxvr.problems import building
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
+from jaxvr.problems.losses import Logistic
 
 
 def as_weight_sets(problem: Problem, sets: list) -> Array:
@@ -28,6 +29,14 @@ def as_weight_sets(problem: Problem, sets: list) -> Array:
 def as_targets(problem: LinearModel, targets: list) -> Array:
     """Each y as the problem's constructor would check and encode it."""
     return _each(problem, "y", targets, functools.partial(building.targets_for, problem))
+
+
+def for_targets(problem: Any, targets: Array) -> LinearModel:
+    """The problem, with a loss that suits all these targets: some may be proportions."""
+    if not isinstance(problem.row_loss, Logistic):
+        return problem
+    loss, _ = problem.row_loss.for_targets(targets, _counts(problem)[None], False)
+    return tree.replace(problem, row_loss=loss)
 
 
 def as_folds(problem: Problem, folds: Any) -> tuple[Array, Array]:

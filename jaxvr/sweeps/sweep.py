@@ -29,7 +29,7 @@ from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import declared
 from jaxvr.problems.base import Problem
 from jaxvr.streams.reader import Piece
-from jaxvr.sweeps import blocks
+from jaxvr.sweeps import blocks, rows
 from jaxvr.sweeps.axes import PENALTIES, WEIGHTINGS, Axis, as_axes, as_list
 from jaxvr.sweeps.blocks import Job, Places
 from jaxvr.sweeps.result import SCORED_AT_ONCE, Sweep
@@ -106,6 +106,8 @@ def sweep(
             )
 
     checked = as_axes(task, axes)
+    if "y" in checked:
+        task = tree.replace(task, problem=rows.for_targets(task.problem, checked["y"].table))
     grid = _as_grid(checked, seeds, key)
     tables = {name: axis.table for name, axis in checked.items()}
     job = Job(task, tables, as_init(problem, init), mesh, state is not None, bool(summed_loss))

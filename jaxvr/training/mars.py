@@ -114,5 +114,5 @@ def _corrected(share: jax.Array, max_norm: Scalar | None, grad: Any, old: Any) -
     g, old = tree.widen((jnp.asarray(grad), jnp.asarray(old)))
     c = g + share.astype(g.real.dtype) * (g - old)
     if max_norm is not None:
-        c /= jnp.sqrt(jnp.maximum(jnp.sum(jnp.abs(c) ** 2) / max_norm**2, 1))
+        c *= jax.lax.rsqrt(jnp.maximum((c * c.conj()).real.sum() / max_norm**2, 1))
     return c.astype(jnp.result_type(grad))

@@ -35,6 +35,12 @@ def test_a_sweep_over_targets_is_their_solves(kind):
     assert_promise_kept(m, results[1])
 
 
+def test_a_sweep_from_labels_may_have_proportions():
+    m = family("binomial")
+    labels = jaxvr.logistic(m.X, m.y > 0, m.l2, weights=m.weights, intercept=True)
+    assert_promise_kept(m, jaxvr.sweep(labels, y=[m.y > 0, m.y])[1])
+
+
 @pytest.mark.exhaustive
 def test_the_derivative_in_the_dispersion():
     m = family("negative_binomial")

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -143,3 +144,20 @@ def test_three_hundred_thousand_columns_reach_float64_accuracy():
     assert result.converged
     expected = X.T @ np.linalg.solve((X @ X.T).toarray() + 60 * np.eye(60), y)
     np.testing.assert_allclose(result.params.coef, expected, atol=1e-9)
+
+
+def test_a_layout_built_in_panels_is_the_same_matrix(monkeypatch):
+    monkeypatch.setattr(jaxvr.hardware, "cores", lambda: 3)
+    monkeypatch.setattr(jaxvr.matrices.sparse, "_LEAST_PANEL", 1)
+    rng = np.random.default_rng(0)
+    places, weights = rng.integers(0, 7, 900), np.arange(300) != 200
+    X = scipy.sparse.csr_array((rng.standard_normal(900), places, 3 * np.arange(301)), (300, 7))
+    X.data[600] = np.nan
+    matrix, dense = (
+        jaxvr.least_squares(X, np.ones(300), weights=weights).X,
+        np.nan_to_num(X.toarray()),
+    )
+    assert (np.diff(matrix.by_column.owners) < 0).sum() == 3
+    a = rng.standard_normal(300)
+    np.testing.assert_allclose(matrix.rmatvec(jax.device_put(a)), a @ dense)
+    np.testing.assert_allclose(matrix.rows(jax.numpy.arange(300, dtype=np.int32)).to_dense(), dense)

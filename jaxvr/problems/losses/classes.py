@@ -39,12 +39,10 @@ class Logistic(Likelihood):
         return Logistic(), y
 
     def value(self, z: Array, y: Array) -> Array:
-        # Each side of 0 has the form in which nothing cancels.
-        return jnp.log1p(jnp.exp(jnp.where(z > 0, -z, z))) + z * ((z > 0).astype(z.dtype) - y)
+        return softplus((1 - 2 * y) * z)
 
     def derivative(self, z: Array, y: Array) -> Array:
-        tail = jax.nn.sigmoid(jnp.where(z > 0, -z, z))
-        return jnp.where(z > 0, (1 - y) - tail, tail - y)
+        return (1 - 2 * y) * jax.nn.sigmoid((1 - 2 * y) * z)
 
     def curvature(self, z: Array, y: Array) -> Array:
         tail = jnp.exp(-jnp.abs(z))
@@ -66,7 +64,15 @@ class Logistic(Likelihood):
 
 @pytree
 class Binomial(Logistic):
-    """The same for proportions, whose perfect fit still has a loss."""
+    """The same for proportions: y times the loss of a 1, plus 1 − y times that of a 0."""
+
+    def value(self, z: Array, y: Array) -> Array:
+        label = (y > 0.5).astype(z.dtype)  # From the nearer label nothing cancels.
+        return super().value(z, label) + (label - y) * z
+
+    def derivative(self, z: Array, y: Array) -> Array:
+        label = (y > 0.5).astype(z.dtype)
+        return super().derivative(z, label) + (label - y)
 
     def least_value(self, y: Array) -> Array:
         return -xlogy(y, y) - xlogy(1 - y, 1 - y)

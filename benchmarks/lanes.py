@@ -61,8 +61,8 @@ def cases():
         folds,
     )
 
-    X, rng = datasets.tall(n=40_000, d=200)[0], np.random.default_rng(1)
-    z = X @ rng.standard_normal((200, 50))
+    X, rng = datasets.tall(n=40_000, d=500)[0], np.random.default_rng(1)
+    z = X @ rng.standard_normal((500, 50))
     counts = rng.poisson(np.exp(0.7 * z / z.std(axis=0) + rng.uniform(-3, 1, 50))).T
     yield "50 Poisson outputs", Task("poisson", X, counts[0], 1e-4), None, {}, {"y": counts}
 
@@ -114,8 +114,11 @@ def main():
         with tempfile.NamedTemporaryFile(suffix=".npz") as file:
             np.savez(file.name, X, y, grid, values)
             command = [args.adelie, "-c", ADELIE, file.name, str(2 * warm)]
-            peer = subprocess.check_output(command, text=True).strip()
-        print(f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer}", flush=True)
+            try:
+                peer = subprocess.check_output(command, text=True, timeout=(most := 6 * warm + 5))
+            except subprocess.TimeoutExpired:
+                peer = f"unfinished in {most:.0f} s"
+        print(f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer.strip()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def steps(name, X, y):
 
 
 def folds(name, X, y, limit):
-    task = CrossValidation("logistic", X, y, np.geomspace(1, 1e-6, 32))
+    task = CrossValidation("logistic", X, y, np.geomspace(1, 1e-6, 20))
     title = f"{name}, {len(task.l2)} l2 × {FOLDS} folds"
     contest(title, task, by_solve, path_peers(task), lambda least, _: 1e-8 * least, 0, limit)
 

@@ -118,7 +118,10 @@ def main():
                 peer = subprocess.check_output(command, text=True, timeout=(most := 6 * warm + 5))
             except subprocess.TimeoutExpired:
                 peer = f"unfinished in {most:.0f} s"
-        print(f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer.strip()}", flush=True)
+        print(
+            f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer.strip()}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

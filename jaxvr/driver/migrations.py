@@ -9,6 +9,7 @@ import numpy as np
 from jaxvr import tree
 from jaxvr.driver import resuming
 from jaxvr.driver.result import FORMAT, State
+from jaxvr.methods.plain import PlainMethod
 from jaxvr.methods.preconditioned_state import PreconditionedState
 
 _RENAMED_SINCE_1 = {
@@ -25,10 +26,15 @@ _RENAMED_SINCE_1 = {
 }
 
 
-def from_format_1(layout: State, saved: dict[str, np.ndarray]) -> tuple[State, dict]:
+def from_format_1(layout: State, saved: dict[str, np.ndarray], method: Any) -> tuple[State, dict]:
     """The layout to fill, and the arrays under their present paths."""
     saved = saved | {new: saved[old] for old, new in _RENAMED_SINCE_1.items() if old in saved}
     saved["format"] = np.full_like(saved["epoch"], FORMAT)
+    if isinstance(method, PlainMethod) and not method.uses_snapshots:
+        # Each epoch's last pass now counts as the stopping test's.
+        saved["monitor.passes"] = saved["monitor.passes"] + saved["epoch"].astype(
+            saved["passes"].dtype
+        )
     if not isinstance(layout.method, PreconditionedState) or "method.secants.moves" not in saved:
         return layout, saved
 
@@ -50,8 +56,8 @@ def from_format_1(layout: State, saved: dict[str, np.ndarray]) -> tuple[State, d
     for place, name in enumerate(("moves", "changes")):
         saved |= _unravelled(saved[f"method.secants.{name}"], stacked, f"method.secants.{place}")
     secants = (stacked, stacked, old.r_inverse, old.count)
-    method = tree.replace(layout.method, point=None, preconditioner=None, secants=secants)
-    return tree.replace(layout, method=method), saved
+    lean = tree.replace(layout.method, point=None, preconditioner=None, secants=secants)
+    return tree.replace(layout, method=lean), saved
 
 
 def _unravelled(flat: np.ndarray, stacked: Any, prefix: str) -> dict[str, np.ndarray]:

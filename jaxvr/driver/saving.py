@@ -66,7 +66,7 @@ def load_state(
     layout = _lean(State(fresh, monitor, fresh.params, *[scalar] * 6))
     layout = layout if has_method else tree.replace(layout, method=None)
     if version == 1:
-        layout, saved = migrations.from_format_1(layout, saved)
+        layout, saved = migrations.from_format_1(layout, saved, task.method)
 
     def fill(path: str, needed: Any) -> np.ndarray:
         found = saved.get(path)

@@ -34,7 +34,7 @@ def counted(problem: Problem) -> np.ndarray:
 
 
 def total_weight(model: LinearModel) -> float:
-    return model.n if model.total_weight is None else float(model.total_weight)
+    return float(counted(model).sum() if model.total_weight is None else model.total_weight)
 
 
 def degrees_of_freedom(problem: Problem, size: int) -> int:

@@ -88,7 +88,7 @@ class LinearObjective(Objective):
                 null.floor,
                 null.resolution,
                 xp.all(null.bounded),
-                rows if is_zero else None,
+                rows if is_zero and not problem.streams else None,
             ),
             Shape(
                 shape[0],

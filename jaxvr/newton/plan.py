@@ -107,7 +107,7 @@ def choose(
     for_all = min(n // 2, 16 * outputs * entries // dim**2) * (separate and step == "smooth")
     sample = min(n, max(8 * dim, 2000, affordable, ample, for_all))
     if streamed:  # Readings are dear, so the sample is as large as is fair to hold.
-        sample = min(n, max(8 * dim, 2000, min(n // 4, 2 * _MOST_SAMPLED // dim)))
+        sample = min(n, max(8 * dim, 2000, min(n // 4, 1024 * dim, 2 * _MOST_SAMPLED // dim)))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
     kind = preconditioner or _preconditioner(shape, step, accelerator)
     if kind == "woodbury" and (step != "smooth" or layout != "dense"):

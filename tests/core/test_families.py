@@ -1,8 +1,11 @@
 """Gamma, Tweedie, negative binomial and binomial regression."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxvr
@@ -33,6 +36,19 @@ def test_a_sweep_over_targets_is_their_solves(kind):
     assert_promise_kept(m, results[0])
     m.y = m.y[::-1]
     assert_promise_kept(m, results[1])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_sparse_stream_and_a_derivative(kind):
+    m = family(kind)
+    blocks = [scipy.sparse.csr_array(part) for part in np.split(m.X, 2)]
+    assert_promise_kept(m, jaxvr.solve(dataclasses.replace(m, X=jaxvr.stream(blocks)).problem()))
+
+    def coef(l2):
+        return jaxvr.solve(m.problem(l2=l2), tol=1e-20).params.coef[0]
+
+    assert_allclose(jax.grad(coef)(0.5), (coef(0.501) - coef(0.499)) / 0.002, rtol=1e-4)
 
 
 def test_a_sweep_from_labels_may_have_proportions():

@@ -15,8 +15,10 @@ nav:
       - problems.md
       - penalties.md
       - sparse.md
+      - streams.md
   - Solving:
       - convergence.md
+      - inference.md
       - choosing.md
       - default-method.md
       - methods.md

@@ -25,8 +25,8 @@ paths = pytest.mark.parametrize(
 def test_hard_problems_keep_the_promise(path):
     # With only a proximal step to go by, a run may honestly fail on such columns.
     by_prox = path.endswith("prox")
-    for seed in (0,) if by_prox else (0, 9):  # These share a compilation.
-        judgement = run(path, seed, max_epochs=6 if by_prox else 500)[3]
+    for seed in (0, 9) if by_prox else (0, 9, 17):  # These share a compilation.
+        judgement = run(path, seed, max_epochs=8 if by_prox else 500)[3]
         assert not judgement.understates, seed
         assert judgement.verdict != "wrong", seed
         assert judgement.verdict == "converged" or by_prox, seed

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 PyTree = Any
@@ -73,3 +74,9 @@ def widen(x: PyTree) -> PyTree:
 def cast_like(x: PyTree, like: PyTree) -> PyTree:
     """x in the dtypes of `like`, either of which may hold Python numbers."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), x, like)
+
+
+def nbytes(x: PyTree) -> int:
+    """The bytes in the leaves, which may be mere shapes."""
+    leaves = (a if hasattr(a, "dtype") else np.asarray(a) for a in jax.tree.leaves(x))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)

@@ -63,7 +63,6 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
 
 
 def _can_widen(problem: Any, params: PyTree) -> bool:
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(problem) if hasattr(leaf, "nbytes"))
     single = all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(params))
-    fits = 4 * size < hardware.device_memory() and not devices.is_spread(problem)
+    fits = 4 * tree.nbytes(problem) < hardware.device_memory() and not devices.is_spread(problem)
     return single and fits and hardware.platform() != "tpu"

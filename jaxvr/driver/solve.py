@@ -18,7 +18,7 @@ from jaxvr.driver.stopping import RUNNING, Status
 from jaxvr.methods.base import bind, declared
 from jaxvr.methods.preconditioned_svrg import preconditioned_svrg
 from jaxvr.problems import finite_sum
-from jaxvr.problems.base import Problem
+from jaxvr.problems.base import Problem, require_problem
 from jaxvr.tree import PyTree
 
 _PILOT_TOL, _PILOT_EPOCHS = 1e-3, 20
@@ -190,10 +190,7 @@ def as_task(
     record_every: Any,
     timed: Any = False,
 ) -> loop.Task:
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"problem must come from jaxvr.logistic or the like, not {type(problem).__name__}"
-        )
+    require_problem(problem)
     method = preconditioned_svrg() if method is None else method
     if not (hasattr(method, "init") and hasattr(method, "epoch")):
         raise TypeError(f"method must have `init` and `epoch`, as jaxvr.svrg() has; got {method!r}")

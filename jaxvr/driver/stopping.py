@@ -42,9 +42,7 @@ class Monitor:
     value: Array
     gradient_norm: Array
     gap_per_gradient_norm: Array  # The last epochs' progress implies this ratio,
-    underestimate: (
-        Array  # and certificates have found it too low by this factor; ∞ if they are blind.
-    )
+    underestimate: Array  # and certificates have found it too low by this factor; ∞ if blind.
     best_value: Array
     best_gradient_norm: Array
     idle: Array  # So many epochs have passed since either best improved.

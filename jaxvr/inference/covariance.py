@@ -12,7 +12,7 @@ from jaxvr import checks, frames, staging
 from jaxvr.inference import likelihood
 from jaxvr.newton.flattening import flatten
 from jaxvr.newton.objective import Objective, Point
-from jaxvr.problems.base import Problem
+from jaxvr.problems.base import Problem, require_problem
 from jaxvr.products import column_products
 from jaxvr.staging import stage
 from jaxvr.tree import PyTree
@@ -71,8 +71,7 @@ def covariance(
 
 
 def _require_suitable(problem: Any, params: Any, robust: Any) -> None:
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must come from jaxvr.logistic or the like, not {problem!r:.40}")
+    require_problem(problem)
     if hasattr(params, "state"):
         raise TypeError("params must be a result's `.params`, not the result")
     if staging.must_trace(problem, params):

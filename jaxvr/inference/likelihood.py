@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxvr import checks, frames, staging
+from jaxvr import checks, frames, staging, tree
 from jaxvr.problems.base import Problem
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.losses import Likelihood
@@ -20,9 +20,8 @@ def is_known(problem: Problem) -> bool:
 
 def in_float64(problem: Any, params: PyTree) -> tuple[Any, PyTree]:
     """The problem and its parameters, copied only if they are narrower. x64 must be on."""
-    leaves = [leaf for leaf in jax.tree.leaves(problem) if hasattr(leaf, "nbytes")]
-    if any(leaf.dtype == np.float32 and leaf.ndim for leaf in leaves):
-        checks.require_memory("A float64 copy of the data", 2 * sum(a.nbytes for a in leaves))
+    if any(np.ndim(leaf) and leaf.dtype == np.float32 for leaf in jax.tree.leaves(problem)):
+        checks.require_memory("A float64 copy of the data", 2 * tree.nbytes(problem))
         problem = jax.device_put(staging.with_floats(problem, np.float64))
     return problem, staging.with_floats(params, np.float64)
 
@@ -43,17 +42,21 @@ def degrees_of_freedom(problem: Problem, size: int) -> int:
     return n - size
 
 
-def dispersion(model: Any, params: PyTree, size: int) -> float:
-    """Pearson's χ² over its degrees of freedom, or 1 for a family that has none."""
+def dispersion(model: Any, params: PyTree, size: int, pearson: float | None = None) -> float:
+    """Pearson's χ² over its degrees of freedom, or 1 for a family that has none.
+
+    `pearson` is the mean of his squares, if that is known already.
+    """
     if not model.row_loss.has_dispersion:
         return 1.0
-    return float(_means(model, params)[2]) * total_weight(model) / degrees_of_freedom(model, size)
+    pearson = float(_means(model, params)[2]) if pearson is None else pearson
+    return pearson * total_weight(model) / degrees_of_freedom(model, size)
 
 
 def statistics(model: Any, params: PyTree, size: int) -> dict[str, float]:
     """The dispersion, the deviance, the log-likelihood and AIC."""
-    (loss, excess, _), total = map(float, _means(model, params)), total_weight(model)
-    estimated, counts = dispersion(model, params, size), counted(model)
+    (loss, excess, pearson), total = map(float, _means(model, params)), total_weight(model)
+    estimated, counts = dispersion(model, params, size, pearson), counted(model)
     # A normal model's likelihood is taken at the variance that maximises it.
     used = 2 * loss * total / counts.sum() if model.row_loss.quadratic else estimated
     y, weights = (

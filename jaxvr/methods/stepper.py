@@ -39,9 +39,7 @@ class Report(NamedTuple):
     rounding: Array  # Rounding the parameters may add this much to any gap.
     passes: Array  # The method has taken these since the start,
     monitoring: Array  # and this report took these.
-    finer: (
-        Array  # By default the run also aims at a gap that is small beside this, if it is finite.
-    )
+    finer: Array  # If this is finite, a default run also aims at a gap that is small beside it.
 
 
 class Origin(NamedTuple):

@@ -22,9 +22,8 @@ class Orthant(NamedTuple):
 
 def subgradients(w: Array, pieces: Pieces) -> tuple[Array, Array]:
     """The ends of the interval of the penalty's subgradients at w."""
-    l1, lower, upper = (
-        pieces  # numpy is slow to choose by an irregular mask, and quick to multiply.
-    )
+    l1, lower, upper = pieces
+    # numpy is slow to choose by an irregular mask, and quick to multiply.
     least = xp.where(w <= lower, -xp.inf, l1 - 2 * l1 * (w <= 0).astype(w.dtype))
     most = xp.where(w >= upper, xp.inf, l1 - 2 * l1 * (w < 0).astype(w.dtype))
     return least, most

@@ -4,30 +4,25 @@ import functools
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxvr import devices, hardware, staging, tree
 from jaxvr.matrices import Dense
-from jaxvr.newton import blurring, line_search, padding, regularisers, vectors
+from jaxvr.newton import blurring, line_search, padding, regularisers, row_losses, vectors
 from jaxvr.newton.coordinates import LinearCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.objective import Baseline, Move, Objective, Point
 from jaxvr.newton.plan import Shape
-from jaxvr.problems.base import WeightedRows
+from jaxvr.newton.row_losses import Targets
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
-from jaxvr.problems.losses import Loss
 from jaxvr.problems.null_model import null_model
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.sampling import Batch, take
-from jaxvr.staging import OnDevice, light, stage, xp
+from jaxvr.staging import light, stage, xp
 from jaxvr.tree import pytree, static
-
-_MOST_STACKED = 2**14  # Of more rows, only about so many are read to set a scale.
 
 
 @pytree
@@ -78,7 +73,6 @@ class LinearObjective(Objective):
         w = coordinates.from_params(null.params)
         classifies = problem.row_loss.classifies and regulariser.is_smooth and model.offset is None
         entries = math.prod(shape) if model.X.is_dense else model.X.entries
-        layout = "dense" if model.X.is_dense else "streamed" if problem.streams else "sparse"
         return cls(
             coordinates,
             flat,
@@ -95,7 +89,7 @@ class LinearObjective(Objective):
                 first + shape[1],
                 len(w),
                 entries + shape[0],
-                layout,
+                problem.layout,
                 problem.row_loss.separate_outputs,
                 bool(problem.streams),
             ),
@@ -126,13 +120,15 @@ class LinearObjective(Objective):
         self, far: Predictions, point: Point, line: Line, limit: float | None, roughly: Any
     ) -> Move:
         near, loss = point.rows, self.design.model.row_loss
-        by_slope, strided = loss.convex, loss.convex and _stride(far.z) > 4
+        by_slope, strided = loss.convex, loss.convex and row_losses.stride_for(far.z) > 4
 
         def along(t: Array) -> tuple[Array | None, Array, None]:
-            of_rows = functools.partial(_along, self._targets, near, far.z, t)
+            of_rows = functools.partial(row_losses.along, self._targets, near, far.z, t)
             means = xp.zeros(1, t.dtype)
             if strided:
-                means = staging.cond(roughly, lambda: of_rows(_stride(far.z), False), means)
+                means = staging.cond(
+                    roughly, lambda: of_rows(row_losses.stride_for(far.z), False), means
+                )
                 means = staging.cond(~roughly, lambda: of_rows(1, False), means)
             else:
                 means = of_rows(1, not by_slope)
@@ -171,7 +167,7 @@ class LinearObjective(Objective):
 
     def dual_point(self, hessian: LinearHessian, step: Array, inflation: Any) -> tuple:
         targets, dz = Targets.of(hessian.design.model), hessian.design.forward(step)
-        (cost, moved), rows = _dual_point(targets, hessian.rows.z, dz, inflation)
+        (cost, moved), rows = row_losses.dual_point(targets, hessian.rows.z, dz, inflation)
         return cost, tree.replace(hessian.rows, z=rows.z), moved > 0, 0 * cost
 
     def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
@@ -220,7 +216,7 @@ class LinearObjective(Objective):
         self, w: Array, near: Predictions, far: Predictions, t: Array, grad: Any = None
     ) -> Point:
         """The point w, whose predictions lie the share t of the way from `near` to `far`."""
-        loss, means, rows = _evaluate(self._targets, near.z, far.z, t)
+        loss, means, rows = row_losses.evaluate(self._targets, near.z, far.z, t)
         magnitude, curvature = xp.maximum(means[0], xp.abs(loss)), means[1]
         dispersion = means[2] / xp.maximum(curvature, np.finfo(w.dtype).tiny)
         error = staging.select(t == 1, far.error, xp.abs(1 - t) * near.error + t)
@@ -230,39 +226,8 @@ class LinearObjective(Objective):
         return point.penalised(self.regulariser)
 
     @property
-    def _targets(self) -> "Targets":
+    def _targets(self) -> Targets:
         return Targets.of(self.design.model)
-
-
-@pytree
-class Targets(WeightedRows, OnDevice):
-    """A model without its X, so that what reads only the rows is compiled once for all widths."""
-
-    loss: Loss
-    y: Array
-    weights: Array | None
-
-    usable = None
-
-    @staticmethod
-    def of(model: LinearModel) -> "Targets":
-        return Targets(model.row_loss, model.y, model.weights)
-
-    @property
-    def n(self) -> int:
-        return len(self.y)
-
-    def every(self, stride: int, *rows: Array) -> tuple:
-        """Every so many of the targets, and the same of these arrays."""
-        y, weights, *rows = jax.tree.map(lambda a: a[::stride], (self.y, self.weights, *rows))  # type: ignore[assignment]
-        return Targets(self.loss, y, weights), *rows
-
-    def means(self, *terms: Array) -> Array:
-        """The weighted mean of each term. One sum over a stack is one kernel, and not dozens."""
-        if self.n > _MOST_STACKED:
-            return jnp.stack([self.mean(term) for term in terms])
-        stacked = jnp.stack([self.weigh(term).reshape(self.n, -1) for term in terms])
-        return stacked.reshape(len(terms), -1).sum(axis=1) / self.n
 
 
 def _column_means(design: Design) -> Array:
@@ -286,73 +251,12 @@ def _with_offset(z: Array, offset: Array) -> Array:
     return z + offset
 
 
-@functools.partial(stage, static_argnums=(4, 5))
-def _along(
-    targets: Targets, near: Predictions, far: Array, t: Array, stride: int, with_loss: bool
-) -> Array:
-    """The change in the loss's slope at t, and the loss there if it is wanted."""
-    targets, z, derivative, far = targets.every(stride, near.z, near.derivative, far)
-    loss, y, dz = targets.loss, targets.y, far - z
-    z += t * dz
-    change = (loss.derivative(z, y) - derivative) * dz
-    if not with_loss:
-        return targets.mean(change)[None]
-    return targets.means(_by_row(change), loss.value(z, y))
-
-
-@stage
-def _evaluate(targets: Targets, near: Array, far: Array, t: Array) -> tuple:
-    """The mean loss; the means of its magnitude, ℓ″ and ℓ′², which set scales; and the rows."""
-    loss, z = targets.loss, _interpolate(near, far, t)
-    values, derivative = hardware.in_even_shares(
-        lambda z, y: (loss.value(z, y), loss.derivative(z, y)), z, targets.y
-    )
-    stride = _stride(z)
-    some, *parts = targets.every(stride, z, derivative, values)
-    curvature = jnp.abs(loss.curvature(parts[0], some.y))
-    terms = (
-        _by_row(jnp.abs(parts[2])) + _by_row(jnp.abs(parts[1] * parts[0])),
-        _by_row(curvature),
-        _by_row(parts[1] ** 2),
-    )
-    if loss.separate_outputs:
-        losses = targets.weigh(values).mean(axis=0)
-        return losses.sum(), some.means(*terms), Predictions(z, derivative, None, losses)
-    if stride > 1:
-        return targets.mean(values), some.means(*terms), Predictions(z, derivative, None)
-    means = some.means(*terms, values)
-    return means[3], means, Predictions(z, derivative, None)
-
-
-def _stride(z: Array) -> int:
-    """It is odd, since an even one would more often alias with folds."""
-    return -(-min(z.size, 8 * len(z)) // _MOST_STACKED) | 1
-
-
-def _interpolate(near: Array, far: Array, t: Array) -> Array:
-    return jnp.where(t == 1, far, near + t * (far - near))
-
-
-def _by_row(terms: Array) -> Array:
-    return terms if terms.ndim == 1 else terms.sum(axis=1)
-
-
 @stage
 def _sample(hessian: LinearHessian, batch: Batch) -> LinearHessian:
     model = hessian.design.model.subset(batch)
     design = tree.replace(hessian.design, model=tree.replace(model, X=Dense(model.X.to_dense())))
     rows = Predictions(take(hessian.rows.z, batch.rows), None, None)
     return LinearHessian(design, rows, hessian.l2, hessian.centres_outputs)
-
-
-@stage
-def _dual_point(targets: Targets, z: Array, dz: Array, inflation: Array | None) -> tuple:
-    inflated = dz if inflation is None else (inflation * dz.T).T
-    costs = _by_row(inflated * targets.loss.hessian_product(z, targets.y, dz))
-    saturated = targets.loss.saturate(z, targets.y, inflated)
-    # What has arrived at infinity lends no curvature, however much further the step would push it.
-    saturated = jnp.where(targets.loss.curvature(z, targets.y) == 0, z, saturated)
-    return targets.means(costs, _by_row(jnp.abs(saturated - z))), Predictions(saturated, None, None)
 
 
 @stage

@@ -233,3 +233,10 @@ def _along_rows(per_row: Array, like: Array) -> Array:
 def scalar_dtype(params: PyTree) -> Any:
     """The dtype of values, steps and counts for these parameters."""
     return jnp.result_type(jnp.float32, *jax.tree.leaves(params))
+
+
+def require_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"problem must come from jaxvr.logistic or the like, not {type(problem).__name__}"
+        )

@@ -59,6 +59,10 @@ class LinearModel(Problem):
         return self.row_loss.outputs
 
     @property
+    def layout(self) -> str:
+        return "dense" if self.X.is_dense else "streamed" if self.streams else "sparse"
+
+    @property
     def exact(self) -> bool:  # type: ignore[override]
         return self.regulariser.structure != "prox"
 
@@ -68,10 +72,9 @@ class LinearModel(Problem):
 
     def _summary(self) -> list[str]:
         n, *rest = super()._summary()
-        kind = "dense" if self.X.is_dense else "streamed" if self.streams else "sparse"
         classes = [f"{count} classes" for count in self.outputs]
         rest += ["intercept"] * self.fit_intercept
-        return [n, f"d={self.X.shape[1]:,}", *classes, f"{kind} {self.X.dtype}", *rest]
+        return [n, f"d={self.X.shape[1]:,}", *classes, f"{self.layout} {self.X.dtype}", *rest]
 
     def as_params(self, params: Any, name: str) -> LinearParams:
         if isinstance(params, LinearParams):

@@ -140,11 +140,11 @@ class Reader:
         shape = (min(shape[0], piece_rows(self.stream.width)), *shape[1:])
         if sparse := scipy.sparse.issparse(rows):
             rows.sum_duplicates()
-        if self.origin is not None:
+        if self.origin is not None and sparse:
             ones = scipy.sparse.csr_array(np.ones((rows.shape[0], 1)))
-            rows = rows - (
-                ones @ scipy.sparse.csr_array(self.origin[None]) if sparse else self.origin
-            )
+            rows = rows - ones @ scipy.sparse.csr_array(self.origin[None])
+        elif self.origin is not None:
+            rows = rows - self.origin
         with np.errstate(over="ignore"):
             rows = rows.astype(dtype, copy=False)
         if sparse:

@@ -37,10 +37,7 @@ def stream(source: Any, block_rows: int | None = None) -> "Stream":
         source = source.tocsr() if scipy.sparse.issparse(source) else source
         chunk = (getattr(source, "chunks", None) or [1])[0]
         chunk = chunk if isinstance(chunk, int) else 1
-        width = (
-            -(-source.nnz // max(1, shape[0])) if hasattr(source, "nnz") else math.prod(shape[1:])
-        )
-        step = block_rows or -(-piece_rows(width) // chunk) * chunk
+        step = block_rows or -(-piece_rows(_width(source)) // chunk) * chunk
         parts = [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
         loaders = [functools.partial(operator.getitem, source, part) for part in parts]
         return Stream(loaders, [part.stop - part.start for part in parts])
@@ -68,10 +65,7 @@ class Stream:
         first = self._load(0)
         self.row_shape, self.dtype = first.shape[1:], first.dtype
         self.is_sparse = scipy.sparse.issparse(first)
-        # This is the number of entries that a row stores.
-        self.width = (
-            -(-first.nnz // max(1, first.shape[0])) if self.is_sparse else math.prod(self.row_shape)
-        )
+        self.width = _width(first)
         for k in range(len(loaders)):
             length = lengths[k] if lengths else (self.block(k) if k else first).shape[0]
             self.starts.append(self.starts[-1] + length)
@@ -127,3 +121,10 @@ class Stream:
             raise ValueError(f"block {k} must be an array of rows, not the number {block}")
         self.bytes_read += block.nbytes
         return block
+
+
+def _width(rows: Any) -> int:
+    """The number of entries that a row stores, on average."""
+    if hasattr(rows, "nnz"):
+        return -(-rows.nnz // max(1, rows.shape[0]))
+    return math.prod(rows.shape[1:])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxvr import checks, staging
 from jaxvr.newton import faces
 from jaxvr.newton.flattening import flatten
-from jaxvr.problems.base import Problem
+from jaxvr.problems.base import Problem, require_problem
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.tree import PyTree, replace, zeros_like
 
@@ -32,8 +32,7 @@ def penalty_grid(
       >>> print(jaxvr.penalty_grid(problem, size=3).round(4))
       [2.e+00 2.e-02 2.e-04]
     """
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must come from jaxvr.logistic or the like, not {problem!r:.40}")
+    require_problem(problem)
     size, ratio = checks.as_count("size", size), checks.as_positive("ratio", ratio)
     if ratio is not None and ratio >= 1:
         raise ValueError(f"ratio must be below 1, not {ratio}")

@@ -66,7 +66,7 @@ def run_grid(
     """
     lane = jax.eval_shape(_one_lane, outlined(job), grid.places(0), grid.keys[0])
     if keep_state is None:
-        keep_state = grid.size * schedule.nbytes(lane.state.method) <= _SMALL_STATES
+        keep_state = grid.size * tree.nbytes(lane.state.method) <= _SMALL_STATES
 
     def kept(result: Result) -> Result:
         state = result.state if keep_state else tree.replace(result.state, method=None)
@@ -74,7 +74,7 @@ def run_grid(
 
     checks.require_memory(
         f"The result of {grid.size:,} lanes with max_epochs={job.task.max_epochs:,}",
-        grid.size * schedule.nbytes(kept(lane)),
+        grid.size * tree.nbytes(kept(lane)),
     )
     store = jax.tree.map(lambda a: np.empty((grid.size, *a.shape), a.dtype), kept(lane))
     runner = _Runner(job, job.put(job, PartitionSpec()), grid, along, state)

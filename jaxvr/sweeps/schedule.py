@@ -1,12 +1,12 @@
 """Cutting a grid into blocks of one shape, so that it fits in memory and compiles once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxvr import devices, hardware
+from jaxvr import devices, hardware, tree
 from jaxvr.driver.result import Result
 from jaxvr.methods.base import declared
 from jaxvr.problems.linear import LinearModel
@@ -27,9 +27,9 @@ def arrange(job: Job, lanes: np.ndarray, lane: Result, max_lanes: int | None) ->
     """The schedule for lanes of shape (seeds, others, path), given the shapes of one's result."""
     problem, count = job.task.problem, len(lanes) * lanes.shape[1]
     used = jax.devices()[:1] if job.mesh is None else list(job.mesh.devices.flat)
-    size = _WORKING_COPIES * nbytes(lane) + 16 * problem.n
+    size = _WORKING_COPIES * tree.nbytes(lane) + 16 * problem.n
     if not isinstance(problem, LinearModel):  # a loss of unknown size, on a chunk of the rows
-        size += min(_WORKING_COPIES * nbytes(problem), 2**24)
+        size += min(_WORKING_COPIES * tree.nbytes(problem), 2**24)
     free = hardware.device_memory()
     if jax.process_count() > 1 and (job.mesh is not None or devices.is_spread(problem)):
         free = multihost_utils.process_allgather(np.float32(free)).min()  # All must cut alike.
@@ -62,11 +62,6 @@ def cut(lanes: np.ndarray, most: int, device_count: int) -> np.ndarray:
     rounds = -(-for_device // (most // width))
     count = -(-for_device // rounds) * device_count
     return filled(groups, 0, count).reshape(-1, count, width, length).transpose(0, 3, 1, 2)
-
-
-def nbytes(x: Any) -> int:
-    leaves = (a if hasattr(a, "dtype") else np.asarray(a) for a in jax.tree.leaves(x))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
 def filled(lanes: np.ndarray, axis: int, multiple: int) -> np.ndarray:

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
 import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -151,7 +150,7 @@ def test_a_layout_built_in_panels_is_the_same_matrix(monkeypatch):
     monkeypatch.setattr(jaxvr.matrices.sparse, "_LEAST_PANEL", 1)
     rng = np.random.default_rng(0)
     places, weights = rng.integers(0, 7, 900), np.arange(300) != 200
-    X = scipy.sparse.csr_array((rng.standard_normal(900), places, 3 * np.arange(301)), (300, 7))
+    X = sp.csr_array((rng.standard_normal(900), places, 3 * np.arange(301)), (300, 7))
     X.data[600] = np.nan
     matrix, dense = (
         jaxvr.least_squares(X, np.ones(300), weights=weights).X,

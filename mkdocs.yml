@@ -28,6 +28,7 @@ nav:
       - extending.md
   - With other libraries:
       - optax.md
+      - mars.md
       - sklearn.md
       - gradients.md
       - plots.md

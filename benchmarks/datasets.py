@@ -67,8 +67,8 @@ def definitions():
     return texts, labels
 
 
-def glosses(pairs=False):
+def glosses(pairs=False, rows=None):
     """The definitions as tf-idf rows, with word pairs if asked; nouns against the rest."""
-    texts, labels = definitions()
-    X = TfidfVectorizer(ngram_range=(1, 1 + pairs)).fit_transform(texts)
-    return X, np.array(labels, float)
+    texts, labels = map(np.array, definitions(), (object, float))
+    chosen = np.random.default_rng(0).permutation(len(texts))[:rows] if rows else slice(None)
+    return TfidfVectorizer(ngram_range=(1, 1 + pairs)).fit_transform(texts[chosen]), labels[chosen]

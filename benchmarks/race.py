@@ -34,6 +34,8 @@ def cases(folder):
         "w8a-csr": ("logistic", lambda: datasets.libsvm(folder, "w8a"), 0),
         "glosses": ("logistic", datasets.glosses, 0),
         "glosses-pairs": ("logistic", lambda: datasets.glosses(pairs=True), 0),
+        "glosses-pairs-small": ("logistic", lambda: datasets.glosses(True, 15_000), 0),
+        "glosses-l1-hundredth": ("logistic", datasets.glosses, 5e-5),
         "glosses-l1": ("logistic", datasets.glosses, 1e-5),
     }
     # The strengths leave about a tenth, and a half, of the coefficients non-zero.

@@ -25,6 +25,8 @@ def as_input(X: Any) -> Any:
     return X
 
 
-def as_matrix(X: Any, weights: checks.Array | None) -> tuple[Matrix, checks.Array]:
+def as_matrix(
+    X: Any, weights: checks.Array | None, may_merge: bool = False
+) -> tuple[Matrix, checks.Array]:
     """The matrix for a checked input, and whether each of its rows was finite."""
-    return as_sparse(X, weights) if is_sparse(X) else as_dense(X, weights)
+    return as_sparse(X, weights, may_merge) if is_sparse(X) else as_dense(X, weights)

@@ -21,6 +21,7 @@ from jax.experimental.sparse import BCOO, BCSR
 from jaxvr import checks, hardware, tree
 from jaxvr.hardware import pad
 from jaxvr.matrices.base import Matrix, Rows
+from jaxvr.matrices.merged import Merged, merge
 from jaxvr.matrices.shifted import Shifted, find_origin
 from jaxvr.sampling import take
 from jaxvr.staging import is_traced, zeros_on_host
@@ -166,7 +167,7 @@ def is_sparse(X: Any) -> bool:
     return scipy.sparse.issparse(X) or isinstance(X, BCOO | BCSR)
 
 
-def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
+def as_sparse(X: Any, weights: Any, may_merge: bool) -> tuple[Matrix, checks.Array]:
     """A copy of X, zero where it was not finite, and whether each row was finite."""
     dtype = checks.float_dtype(X.dtype)
     if not scipy.sparse.issparse(X):
@@ -190,6 +191,7 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
         X = X - ones @ row
     with np.errstate(over="ignore"):
         X = X.astype(dtype, copy=False)
+    X, basis = merge(X) if may_merge and origin is None else (X, None)
     with ThreadPoolExecutor(hardware.cores()) as pool:
         starts = _panels(X)
         rows, columns, finite = zip(
@@ -200,8 +202,9 @@ def as_sparse(X: Any, weights: Any = None) -> tuple[Matrix, checks.Array]:
             _cut(columns, [0] * len(rows), starts, pool),
         )
     by_column = tree.replace(by_column, starts=by_column.starts[: X.shape[1] + 1])
-    stored = Sparse(by_row, by_column, X.shape)
-    matrix = stored if origin is None else Shifted(stored, cast(Array, origin))
+    matrix: Matrix = Sparse(by_row, by_column, X.shape)
+    matrix = matrix if basis is None else Merged(matrix, basis)
+    matrix = matrix if origin is None else Shifted(matrix, cast(Array, origin))
     return jax.device_put(matrix), np.concatenate(finite)
 
 

@@ -13,7 +13,7 @@ from jaxvr.methods.preconditioned_state import PreconditionedState, blank_memory
 from jaxvr.methods.stepper import Report, Stepper, Watch
 from jaxvr.newton import certificate, conjugate_gradients, directions
 from jaxvr.newton.certificate import Gap
-from jaxvr.newton.flattening import flatten, plan_for
+from jaxvr.newton.flattening import flatten_merged, plan_for
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Objective, Point
 from jaxvr.newton.plan import Plan
@@ -40,7 +40,7 @@ class PreconditionedStepper(Stepper):
 
     @classmethod
     def of(cls, problem: Problem, method: Any, params: PyTree) -> Self:
-        objective = flatten(problem, params)
+        objective = flatten_merged(problem, params)
         options = {"batch_size": method.batch_size, "inner_steps": method.inner_steps}
         plan = plan_for(objective, preconditioner=method.preconditioner, **options)
         for name, option in {"step_size": method.step_size, **options}.items():
@@ -138,6 +138,12 @@ class PreconditionedStepper(Stepper):
             return state
         state = resized(state, self.objective, self.plan, *self._padded)
         return tree.replace(staging.place(tree.replace(state, secants=None)), secants=state.secants)
+
+    def value_at(self, params: PyTree) -> tuple[Array, Array]:
+        if getattr(self.objective.coordinates, "basis", None) is None:
+            return super().value_at(params)
+        # A saved point may lie outside the span of the merged columns.
+        return Stepper.of(self.problem, self.method, params).value_at(params)
 
     def inherit(self, state: PreconditionedState, neighbour: Any) -> PreconditionedState:
         P, old = neighbour.preconditioner, neighbour.progress

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxvr import checks
+from jaxvr.matrices.merged import Basis
 from jaxvr.problems.linear_params import LinearParams, linear_params
 from jaxvr.staging import light, xp
-from jaxvr.tree import PyTree, pytree, static
+from jaxvr.tree import PyTree, pytree, replace, static
 
 _NEIGHBOURS = np.arange(1, 66) // 2 * (-1) ** np.arange(65)  # These are 0, −1, 1, −2, 2, …
 
@@ -87,6 +88,7 @@ class LinearCoordinates:
     outputs: tuple[int, ...] = static()
     dtype: np.dtype = static()
     constrained: bool = static()
+    basis: Basis | None = None  # If X's columns were merged, this maps the d merged ones back.
 
     @property
     def first(self) -> int:
@@ -99,12 +101,15 @@ class LinearCoordinates:
 
     @light
     def stack(self, x: LinearParams) -> Array:
-        return self._join(xp.reshape(x.intercept, (-1, 1)), x.coef[: self.d], 0)
+        coef = x.coef[: self.d] if self.basis is None else self.basis.project(x.coef)
+        return self._join(xp.reshape(x.intercept, (-1, 1)), coef, 0)
 
     @light
     def unstack(self, vector: Array) -> LinearParams:
         intercept = vector[:, 0] if self.first else xp.zeros(len(vector), vector.dtype)
-        return linear_params(self.penalised(vector), intercept.reshape(self.outputs), self.outputs)
+        coef = self.penalised(vector)
+        coef = coef if self.basis is None else self.basis.expand(coef)
+        return linear_params(coef, intercept.reshape(self.outputs), self.outputs)
 
     def penalised(self, vector: Array) -> Array:
         return vector[:, self.first : self.first + self.d].T.reshape(self.d, *self.outputs)
@@ -143,7 +148,8 @@ class LinearCoordinates:
         """The most by which `to_params` may round the centred intercept."""
         if not self.first:
             return 0
-        params = self.stack(self.to_params(w))
+        merged = replace(self, basis=None)
+        params = merged.stack(merged.to_params(w))
         error = xp.abs(params[:, 0] + self._shift(params) - w[:, 0])
         terms = (xp.abs(w[:, 1:] * self._total()[None])).sum(axis=1)
         return (error + np.finfo(terms.dtype).eps / 2 * terms).max().astype(self.dtype)

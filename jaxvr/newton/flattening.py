@@ -6,6 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxvr import hardware
+from jaxvr.matrices.merged import Merged
 from jaxvr.newton import plan, preconditioners
 from jaxvr.newton.general_objective import GeneralObjective
 from jaxvr.newton.linear_objective import LinearObjective
@@ -16,7 +17,7 @@ from jaxvr.problems.base import Problem
 from jaxvr.problems.finite_sum import FiniteSum
 from jaxvr.problems.linear import LinearModel
 from jaxvr.staging import xp
-from jaxvr.tree import PyTree
+from jaxvr.tree import PyTree, replace
 
 _OBJECTIVES: dict[type, Any] = {
     LinearModel: (LinearObjective, StreamedObjective),
@@ -28,6 +29,17 @@ def flatten(problem: Problem, params: PyTree) -> Objective:
     """The problem in flat coordinates. `params` is where a run starts, if that was given."""
     in_memory, streamed = _OBJECTIVES[type(problem)]
     return (streamed if problem.streams else in_memory).of(problem, params)
+
+
+def flatten_merged(problem: Any, params: PyTree) -> Objective:
+    """`flatten`, but only over the span of X's merged columns, if that holds the solution."""
+    X = getattr(problem, "X", None)
+    if not (isinstance(X, Merged) and problem.regulariser.is_isotropic):
+        return flatten(problem, params)
+    is_needed = params is not None and not problem.row_loss.finite_everywhere
+    start = params._replace(coef=X.basis.project(params.coef)) if is_needed else None
+    objective = flatten(replace(problem, X=X.stored), start)
+    return replace(objective, coordinates=replace(objective.coordinates, basis=X.basis))
 
 
 def plan_for(objective: Objective, **overrides: Any) -> plan.Plan:

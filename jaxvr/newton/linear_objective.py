@@ -92,6 +92,7 @@ class LinearObjective(Objective):
                 problem.layout,
                 problem.row_loss.separate_outputs,
                 bool(problem.streams),
+                problem.row_loss.quadratic,
             ),
             sizes=(n, first + d),
             eps=float(np.finfo(dtype).eps),

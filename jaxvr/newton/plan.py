@@ -28,6 +28,7 @@ class Shape(NamedTuple):
     layout: str  # "dense", "sparse" or "streamed" for a linear model, and otherwise "general".
     separate: bool = False  # The outputs are separate problems.
     streamed: bool = False  # The rows are read from a stream, in order.
+    quadratic: bool = False  # The Hessian is the same everywhere.
 
     @property
     def is_sparse(self) -> bool:
@@ -100,12 +101,15 @@ def choose(
     inner_steps: int | None = None,
 ) -> Plan:
     """The plan. The last three arguments override it."""
-    n, dim, outputs, entries, layout, separate, streamed = shape
+    n, dim, outputs, entries, layout, separate, streamed, quadratic = shape
     # A larger sample makes a better P, as long as it costs no more than about an epoch.
     affordable = min(n // 4, 96 * dim, 32 * entries // dim**2)
     ample = min(n // 16, 8 * entries // dim**2, _MOST_SAMPLED // dim)
     for_all = min(n // 2, 16 * outputs * entries // dim**2) * (separate and step == "smooth")
     sample = min(n, max(8 * dim, 2000, affordable, ample, for_all))
+    if quadratic and layout == "dense":  # One P lasts to the end, so it may cost more.
+        rows = (24 if step == "smooth" else _SMALL_SAMPLE) * dim
+        sample = max(sample, min(n // 3, rows, 320 * entries // dim**2))
     if streamed:  # Readings are dear, so the sample is as large as is fair to hold.
         sample = min(n, max(8 * dim, 2000, min(n // 4, 1024 * dim, 2 * _MOST_SAMPLED // dim)))
     rank = min(16, dim, max(4, entries // (4 * dim)))  # The sketch is no larger than the data.
@@ -155,7 +159,7 @@ def choose(
 
 
 def _preconditioner(shape: Shape, step: str, accelerator: bool) -> str:
-    n, dim, outputs, entries, layout, separate, streamed = shape
+    n, dim, outputs, entries, layout, separate, streamed, _ = shape
     is_wide = layout == "dense" and max(200, 2 * n) < dim and n <= _MOST_FACTORED
     if step == "smooth" and is_wide and not separate:
         return "woodbury"
@@ -171,7 +175,7 @@ def _preconditioner(shape: Shape, step: str, accelerator: bool) -> str:
 
 
 def _blocks(shape: Shape, step: str, kind: Any) -> str:
-    n, dim, outputs, _, _, separate, _ = shape
+    n, dim, outputs, _, _, separate, *_ = shape
     is_small = max(n, 2 * outputs * dim) * (outputs * dim) ** 2 <= 8 * _SMALL_GRAM
     if outputs == 1 or (kind == "cholesky" and is_small and not separate):
         return "joint"

@@ -76,6 +76,8 @@ class Policy(NamedTuple):
             return progress.slow & ((progress.drift <= DRIFT) | (not plan.keeps_sample))
         # A sketch saves some of the epochs. A matrix saves nearly all, and more as they slow down.
         saved, soonest = (0.3, 12) if plan.rank else (1.5, 4)
+        if plan.rank and plan.step != "smooth":  # The first epochs are slow as they seek the face.
+            soonest = 40
         orders = xp.log(progress.decrease / (objective.eps**0.6 * point.magnitude))
         foreseen = (progress.epochs >= soonest) & (saved * orders > -progress.rate * plan.cost)
         # For a quadratic one build lasts to the end, so it is worth paying for sooner.

@@ -69,7 +69,8 @@ def build(
         matrix, columns = as_streamed(reader, rows.weights), X.columns
     else:
         frames.require_preserved("X", given, X, dtype, rows.weights, narrowing.FEATURE_SHARE)
-        (matrix, finite), columns = matrices.as_matrix(X, rows.weights), frames.labels(given)
+        matrix, finite = matrices.as_matrix(X, rows.weights, regulariser.is_isotropic)
+        columns = frames.labels(given)
         if staging.is_traced(sound := checks.require_finite_rows("X", finite, rows.weights)):
             y = jnp.where(sound, y, np.nan)
     y, weights, offset, regulariser = jax.device_put((y, rows.weights, rows.offset, regulariser))

@@ -30,6 +30,11 @@ class Regulariser:
         return self.l1 is None and self.penalty is None
 
     @property
+    def is_isotropic(self) -> bool:
+        """Whether rotating a linear model's coefficients leaves the penalty as it is."""
+        return self.is_smooth and jnp.shape(self.l2)[:1] in ((), (1,))
+
+    @property
     def structure(self) -> str:
         """What is known of all that is not smooth: see `Plan.step`."""
         if self.penalty is None or hasattr(self.penalty, "pieces"):

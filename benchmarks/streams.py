@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.linalg
+import scipy.optimize
 import scipy.special
 
 from benchmarks import datasets
@@ -101,6 +102,10 @@ def peers(task):
         import dask.array
         from dask_glm import algorithms
 
+        def without_iprint(*arguments, iprint=None, **options):  # scipy no longer takes it.
+            return scipy.optimize.fmin_l_bfgs_b(*arguments, **options)
+
+        algorithms.fmin_l_bfgs_b = without_iprint
         X, y = (
             dask.array.from_array(a, (BLOCK, *a.shape[1:]), name=False) for a in (task.X, task.y)
         )
@@ -118,6 +123,7 @@ def peers(task):
     return {
         "Newton in numpy": newton,
         "dask-glm L-BFGS": functools.partial(dask_glm, "lbfgs"),
+        "dask-glm Newton": functools.partial(dask_glm, "newton"),
         "partial_fit": partial_fit,
     }
 

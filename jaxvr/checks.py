@@ -44,7 +44,8 @@ def as_array(name: str, x: Any) -> Array:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise ValueError(f"{name} must hold real numbers, but its dtype is {array.dtype}")
+        advice = ". Number the labels with np.unique(y, return_inverse=True)[1]." * (name == "y")
+        raise ValueError(f"{name} must hold real numbers, but its dtype is {array.dtype}{advice}")
     return array
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from tqdm import tqdm
 
 from jaxvr import checks, constants, devices, frames, sampling, staging, tree
-from jaxvr.driver import implicit, loop, refining, resuming, timing
+from jaxvr.driver import implicit, loop, merging, refining, resuming, timing
 from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.stopping import RUNNING, Status
@@ -52,7 +52,8 @@ def solve(
       init: the starting parameters. `finite_sum` needs them; a linear model starts at zero
         coefficients and the best intercept, and also takes a plain array of coefficients.
       key: a JAX key or an integer seed. The default is fixed, so runs repeat.
-      tol: 1e-9 in float64 and 1e-5 in float32 by default. With 0, every epoch runs.
+      tol: 1e-9 in float64 and 1e-5 in float32 by default, and then a linear model that fits very
+        well goes on until the gap is also small beside its loss. With 0, every epoch runs.
       max_epochs: the most epochs to run in this call.
       record: a function of `(params, method_state)`, kept in `result.records` for the start and
         each epoch.
@@ -78,7 +79,7 @@ def solve(
     if staging.must_trace(task, init, key := as_key(key), state):
         return frames.name_result(solve_traced(task, init, key, state), problem)
 
-    def run_eagerly() -> Result:
+    def run_eagerly(task: loop.Task) -> Result:
         start = staging.fetch(init if state is None else state.params)
         stepper = clocked(task, bind(task.method, task.problem, start))
         if state is None:
@@ -88,8 +89,12 @@ def solve(
             run = resume_eagerly(task, stepper, state)
         return loop.finish(task, stepper, advance_eagerly(task, stepper, run, progress))
 
+    def run() -> Result:
+        is_fresh = init is None and state is None
+        return merging.on_merged_columns(task, run_eagerly) if is_fresh else run_eagerly(task)
+
     with staging.eagerly():
-        result = timing.once_compiled(run_eagerly) if timed else run_eagerly()
+        result = timing.once_compiled(run) if timed else run()
     status, result = result.status, staging.to_device(result)
     if status != Status.converged and (task.tol != 0 or status == Status.diverged):
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)

@@ -61,6 +61,8 @@ class Dense(Matrix):
         return (self.values**2).sum(axis=1)
 
     def column_squares(self, weights: Array, centre: Array | None) -> Array:
+        # Otherwise XLA may hoist the centred matrix out of a loop, and so keep a copy of X.
+        weights, centre = jax.lax.optimization_barrier((weights, centre))
         centred = self.values if centre is None else self.values - centre[None]
         return (weights[:, None] * centred * centred).sum(axis=0)
 

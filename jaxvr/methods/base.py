@@ -41,6 +41,8 @@ class Offers:
     stepper: ClassVar[type[Stepper]] = Stepper
     # Lanes with one seed draw the same batches, so that a sweep gains by running them as one.
     shares_batches: ClassVar[bool] = True
+    # It steps in a sparse matrix's merged columns, so that a run needs no others.
+    merges_columns: ClassVar[bool] = False
 
     @property
     def reads_in_order(self) -> bool:

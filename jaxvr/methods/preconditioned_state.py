@@ -28,6 +28,17 @@ class PreconditionedState(MethodState):
         """Whether the state is from an earlier format, whose caches must be computed again."""
         return self.point is None
 
+    @property
+    def is_unstarted(self) -> Any:
+        """Whether the state holds only its point, so that a run from it starts afresh there."""
+        return self.progress.step_factor == 0
+
+
+def unstarted(shapes: PreconditionedState, params: Any, values: np.ndarray) -> PreconditionedState:
+    """The states of lanes that were solved by other means, with these answers and values."""
+    zeros = jax.tree.map(lambda a: np.zeros((len(values), *a.shape), a.dtype), shapes)
+    return tree.replace(zeros, snapshot=tree.replace(zeros.snapshot, params=params, value=values))
+
 
 def blank_memory(
     objective: Objective, plan: Plan, n: int, dim: int

@@ -13,7 +13,7 @@ from jaxvr.methods.preconditioned_state import PreconditionedState, blank_memory
 from jaxvr.methods.stepper import Report, Stepper, Watch
 from jaxvr.newton import certificate, conjugate_gradients, directions
 from jaxvr.newton.certificate import Gap
-from jaxvr.newton.flattening import flatten_merged, plan_for
+from jaxvr.newton.flattening import basis_for, flatten_merged, plan_for
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Objective, Point
 from jaxvr.newton.plan import Plan
@@ -131,16 +131,19 @@ class PreconditionedStepper(Stepper):
         return resized(state, self.objective, self.plan, *self.objective.sizes)
 
     def adopt(self, state: PreconditionedState) -> PreconditionedState:
+        def afresh() -> PreconditionedState:
+            return self.init(staging.fetch(state.params), xp.zeros(2, xp.uint32))
+
         if state.is_migrated:
-            state = staging.fetch(state)
-            return migrated(state, self.init(state.params, xp.zeros(2, xp.uint32)), self.objective)
-        if not staging.is_eager():
-            return state
-        state = resized(state, self.objective, self.plan, *self._padded)
-        return tree.replace(staging.place(tree.replace(state, secants=None)), secants=state.secants)
+            return migrated(staging.fetch(state), afresh(), self.objective)
+        if staging.is_eager():
+            state = resized(state, self.objective, self.plan, *self._padded)
+            placed = staging.place(tree.replace(state, secants=None))
+            state = tree.replace(placed, secants=state.secants)
+        return staging.cond(state.is_unstarted, afresh, state)
 
     def value_at(self, params: PyTree) -> tuple[Array, Array]:
-        if getattr(self.objective.coordinates, "basis", None) is None:
+        if basis_for(self.problem) is None:
             return super().value_at(params)
         # A saved point may lie outside the span of the merged columns.
         return Stepper.of(self.problem, self.method, params).value_at(params)

@@ -63,6 +63,7 @@ class PreconditionedSVRG(Method[PreconditionedState]):
 
     stepper = PreconditionedStepper
     shares_batches = False  # Each lane draws its rows by its own leverage.
+    merges_columns = True
 
     @property
     def follows_paths(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxvr import hardware
-from jaxvr.matrices.merged import Merged
+from jaxvr.matrices.merged import Basis, Merged
 from jaxvr.newton import plan, preconditioners
 from jaxvr.newton.general_objective import GeneralObjective
 from jaxvr.newton.linear_objective import LinearObjective
@@ -31,15 +31,20 @@ def flatten(problem: Problem, params: PyTree) -> Objective:
     return (streamed if problem.streams else in_memory).of(problem, params)
 
 
-def flatten_merged(problem: Any, params: PyTree) -> Objective:
-    """`flatten`, but only over the span of X's merged columns, if that holds the solution."""
+def basis_for(problem: Any) -> Basis | None:
+    """The basis of X's merged columns, if it has any and their span holds the solution."""
     X = getattr(problem, "X", None)
-    if not (isinstance(X, Merged) and problem.regulariser.is_isotropic):
+    return X.basis if isinstance(X, Merged) and problem.regulariser.is_isotropic else None
+
+
+def flatten_merged(problem: Any, params: PyTree) -> Objective:
+    """`flatten`, but only over that span."""
+    if (basis := basis_for(problem)) is None:
         return flatten(problem, params)
     is_needed = params is not None and not problem.row_loss.finite_everywhere
-    start = params._replace(coef=X.basis.project(params.coef)) if is_needed else None
-    objective = flatten(replace(problem, X=X.stored), start)
-    return replace(objective, coordinates=replace(objective.coordinates, basis=X.basis))
+    start = params._replace(coef=basis.project(params.coef)) if is_needed else None
+    objective: Any = flatten(replace(problem, X=problem.X.stored), start)
+    return replace(objective, coordinates=replace(objective.coordinates, basis=basis))
 
 
 def plan_for(objective: Objective, **overrides: Any) -> plan.Plan:

@@ -38,17 +38,8 @@ class LinearObjective(Objective):
     def of(cls, problem: LinearModel, start: LinearParams | None) -> "LinearObjective":
         """The objective. `start` helps to find the null model, if the loss has a domain."""
         (n, d), regulariser = problem.X.shape, staging.fetch(problem.regulariser)
-        # What stages never read is dropped, so that it does not tell their programs apart.
-        model = tree.replace(
-            problem, regulariser=Regulariser(None), narrowed=False, total_weight=None
-        )
-        origin, shape = None, padding.rounded_shape(problem)
-        if problem.fit_intercept:
-            model, origin = tree.replace(model, X=model.X.unshifted), model.X.origin
-        is_plain = model.X.origin is None and staging.is_eager() and not devices.is_spread(problem)
-        if is_plain and shape != (n, d):
-            model = padding.padded(model, shape)
-            origin = None if origin is None else hardware.pad(origin, shape[1:])
+        model, origin = bare(problem)
+        shape = padding.rounded_shape(problem)
 
         width, first, dtype = model.X.shape[1], int(problem.fit_intercept), model.X.dtype
         unused: Any = (np.arange(first + width) >= first + d).astype(dtype)
@@ -229,6 +220,20 @@ class LinearObjective(Objective):
     @property
     def _targets(self) -> Targets:
         return Targets.of(self.design.model)
+
+
+def bare(problem: LinearModel) -> tuple[LinearModel, Array | None]:
+    """The model as the stages see it, and the origin that its intercept makes up for."""
+    # What stages never read is dropped, so that it does not tell their programs apart.
+    model = tree.replace(problem, regulariser=Regulariser(None), narrowed=False, total_weight=None)
+    origin, shape = None, padding.rounded_shape(problem)
+    if problem.fit_intercept:
+        model, origin = tree.replace(model, X=model.X.unshifted), model.X.origin
+    is_plain = model.X.origin is None and staging.is_eager() and not devices.is_spread(problem)
+    if is_plain and shape != problem.X.shape:
+        model = padding.padded(model, shape)
+        origin = None if origin is None else hardware.pad(origin, shape[1:])
+    return model, origin
 
 
 def _column_means(design: Design) -> Array:

@@ -29,8 +29,8 @@ def least_squares(
     """Linear regression, with the loss ½(z − y)².
 
     Args:
-      X: the features, of shape (n, d): an array, a data frame, any scipy sparse matrix, or
-        JAX's BCOO or BCSR. They are never modified.
+      X: the features, of shape (n, d): an array, a data frame, any scipy sparse matrix,
+        JAX's BCOO or BCSR, or a `stream`. They are never modified.
       y: the targets, of shape (n,).
       l2: the strength of the penalty (l2/2)‖w‖²: a number, or one for each feature.
       l1: the strength of the penalty l1‖w‖₁, likewise.

@@ -25,6 +25,7 @@ class NullModel(NamedTuple):
     floor: Array  # This is the mean loss of a perfect fit.
     resolution: Array  # Rounding the predictions costs at most this.
     known: Array | None  # This is the best constant, where it has a closed form.
+    by_output: tuple[Array, Array] | None  # These are `value` and `floor`, if outputs are separate.
 
     @property
     def bounded(self) -> Any:
@@ -73,8 +74,11 @@ def null_model(model: Any, start: LinearParams | None) -> NullModel:
     least = loss.least_value(model.y)
     floor = model.mean(least) if jnp.ndim(least) else jnp.asarray(least, dtype)
     floor = floor if model.exact else jnp.full_like(floor, -jnp.inf)
-    value = model.mean(loss.value(z, model.y)) + penalty
-    return NullModel(params, _Rows(z), value, floor, resolution, known)
+    losses, by_output = loss.value(z, model.y), None
+    if loss.separate_outputs:
+        by_output = model.weigh(losses).mean(axis=0), model.weigh(least).mean(axis=0)
+    value = model.mean(losses) + penalty
+    return NullModel(params, _Rows(z), value, floor, resolution, known, by_output)
 
 
 def _first_guess(model: Any, constant: Any, known: Array | None, start: Any) -> Array:

@@ -17,6 +17,7 @@ from jaxvr.driver.progress import Bar
 from jaxvr.driver.result import Result, State
 from jaxvr.driver.solve import advance_eagerly, clocked, resume_eagerly
 from jaxvr.matrices.streamed import outlined
+from jaxvr.methods.preconditioned_state import unstarted
 from jaxvr.sweeps import path, schedule, stacking, threads
 from jaxvr.sweeps.blocks import Block, Job, Places
 
@@ -104,7 +105,7 @@ def run_grid(
             with staging.eagerly():
                 for solved in stacking.solve(job, lanes[0], grid.places, max_lanes):
                     if solved.done.any():
-                        keep(*runner.result_of_stack(solved, keep_state))
+                        keep(*runner.result_of_stack(solved, kept(lane).state.method))
             paths, thread_count = _unfinished(lanes[0], done), min(thread_count, hardware.cores())
         threads.for_each(run_path, paths, thread_count)
     return store
@@ -161,21 +162,14 @@ class _Runner(NamedTuple):
             trail, last = trail and trail.extended(run), run.state.method
             yield lanes, loop.finish(task, stepper, run)
 
-    def result_of_stack(
-        self, solved: stacking.Solved, keep_state: bool
-    ) -> tuple[np.ndarray, Result]:
-        """The lanes that are done, and their result."""
+    def result_of_stack(self, solved: stacking.Solved, shapes: Any) -> tuple[np.ndarray, Result]:
+        """The lanes that are done, and their result. `shapes` are of a state, if one is kept."""
         lanes, _, report, origin, history = jax.tree.map(operator.itemgetter(solved.done), solved)
         key = self.grid.keys[0]
         result = loop.ended(self.job.task, report, origin, history, key)
-        if not keep_state:
+        if shapes is None:
             return lanes, result
-        steppers = (self.job.stepper(self.grid.places(lane)) for lane in lanes)
-        states = [
-            stepper.export(stepper.init(jax.tree.map(operator.itemgetter(k), result.params), key))
-            for k, stepper in enumerate(steppers)
-        ]
-        method = jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+        method = unstarted(shapes, result.params, result.value)
         return lanes, tree.replace(result, state=tree.replace(result.state, method=method))
 
 

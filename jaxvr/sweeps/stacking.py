@@ -18,12 +18,13 @@ from jaxvr.driver.stopping import Status
 from jaxvr.methods.preconditioned_stepper import PreconditionedStepper
 from jaxvr.methods.stepper import Origin, Report
 from jaxvr.newton.certificate import Gap, Request
+from jaxvr.newton.linear_objective import bare
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams, MulticlassParams
 from jaxvr.problems.null_model import null_model
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.problems.stacked import Stacked
-from jaxvr.staging import stage, xp
+from jaxvr.staging import xp
 from jaxvr.sweeps import schedule
 from jaxvr.sweeps.axes import PENALTIES, WEIGHTINGS
 from jaxvr.sweeps.blocks import Job, Places
@@ -149,21 +150,14 @@ def _normalised(problem: Any, own: list, count: int) -> tuple:
     offset = None if offset is None else np.repeat(np.asarray(offset)[:, None], count, axis=1)
     changes = {"row_loss": Stacked(problem.row_loss, count), "regulariser": Regulariser(0.0)}
     model = tree.replace(problem, y=jax.device_put(y), offset=jax.device_put(offset), **changes)
-    null_values, floors, bounded = _null_values(model)
+    null: Any = null_model(bare(model)[0], None)
+    (null_values, floors), bounded = null.by_output, null.bounded
     units = np.where(bounded & (null_values > floors), null_values - floors, 1)
 
     # An output with no finite fit is left to run alone, and here weighs nothing.
     y = y * np.stack([np.ones(len(own), dtype), (bounded / units)[: len(own)]])
     scaled = (np.where(bounded, values / units, 0) for values in (null_values, floors))
     return tree.replace(model, y=jax.device_put(y)), units, *scaled
-
-
-@stage
-def _null_values(model: LinearModel) -> tuple[Array, Array, Array]:
-    null, loss = null_model(model, None), model.row_loss
-    rows = loss.value(null.predictions.z, model.y), loss.least_value(model.y)
-    values, floors = (model.weigh(losses).mean(axis=0) for losses in rows)
-    return values, floors, null.bounded
 
 
 def _stacked(regularisers: list[Regulariser], units: np.ndarray) -> Regulariser:

@@ -28,7 +28,9 @@ def mars(
     mask: Any = None,
     mu_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """MARS-AdamW: `scale_by_mars`, and then `optax.adamw`, whose place it takes in any loop.
+    """MARS-AdamW: `scale_by_mars`, and then `optax.adamw`, whose place it takes in a loop.
+
+    The second argument is γ, and not AdamW's `b1`, so give the others by name.
 
     Args:
         learning_rate: a number or a schedule.
@@ -51,6 +53,7 @@ def mars(
         Yuan, Liu, Wu, Zhou and Gu, MARS: Unleashing the Power of Variance Reduction for Training
         Large Models, 2024.
     """
+    _require_decay("b2", b2)
     options = {"eps": eps, "mu_dtype": mu_dtype, "weight_decay": weight_decay, "mask": mask}
     adamw = optax.adamw(learning_rate, b1, b2, **options)
     return optax.chain(scale_by_mars(gamma, b1, max_norm), adamw)
@@ -75,8 +78,7 @@ def scale_by_mars(
     """
     checks.as_positive("gamma", gamma, zero=True)
     checks.as_positive("max_norm", max_norm)
-    if not staging.is_traced(b1) and not checks.as_positive("b1", b1, zero=True) < 1:
-        raise ValueError(f"b1 must be below 1, not {b1}")
+    _require_decay("b1", b1)
 
     def init(params: optax.Params) -> ScaleByMarsState:
         return ScaleByMarsState(jnp.zeros((), jnp.int32), tree.zeros_like(leaves.trainable(params)))
@@ -108,6 +110,11 @@ def scale_by_mars(
         return jax.tree.map(corrected, updates, old), new
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require_decay(name: str, decay: Scalar) -> None:
+    if not staging.is_traced(decay) and not checks.as_positive(name, decay, zero=True) < 1:
+        raise ValueError(f"{name} must be below 1, not {decay}")
 
 
 def _corrected(share: jax.Array, max_norm: Scalar | None, grad: Any, old: Any) -> jax.Array:

@@ -1,5 +1,7 @@
 """Sparse matrices whose empty and lone columns are merged, against the dense problem."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -60,6 +62,22 @@ def test_a_run_resumes_exactly(problem):
     half = jaxvr.solve(problem, tol=0, max_epochs=2)
     rest = jaxvr.solve(problem, tol=0, max_epochs=2, state=half.state)
     assert_array_equal(rest.params.coef, jaxvr.solve(problem, tol=0, max_epochs=4).params.coef)
+
+
+def test_a_recorded_run_has_the_same_state_and_sees_every_column(problem):
+    plain, watched = jaxvr.solve(problem), jaxvr.solve(problem, record=lambda w, _: w.coef)
+    assert_array_equal(watched.records[watched.epochs], plain.params.coef)
+    jax.tree.map(assert_array_equal, watched.state, plain.state)
+
+
+def test_a_state_from_outside_the_span_carries_on(problem):
+    X, y = text()
+    unmerged = jaxvr.logistic(sp.csr_array(X), y, l2=np.full(D, 1e-2), intercept=True)
+    state, start = (
+        jaxvr.solve(p, init=np.ones(D), tol=0, max_epochs=0).state for p in (problem, unmerged)
+    )
+    state = dataclasses.replace(state, params=start.params, monitor=start.monitor)
+    assert_allclose(jaxvr.solve(problem, state=state).value, jaxvr.solve(unmerged).value, rtol=1e-8)
 
 
 @pytest.mark.parametrize("axis", [{"l2": [0.1, 0.01]}, {"l1": [0.01]}])

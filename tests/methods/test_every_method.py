@@ -151,7 +151,9 @@ def counting_row_loss(z, y):
 
 def count_passes(function, problem):
     COUNTS.clear()
-    reported = float(function(problem))
+    # A compiler may run a pure callback twice. The CPU's does not, so its counts are exact.
+    with jax.default_device(cpu := jax.devices("cpu")[0]):
+        reported = float(function(jax.device_put(problem, cpu)))
     return reported, {kind: COUNTS[kind] / problem.n for kind in ("gradients", "products")}
 
 

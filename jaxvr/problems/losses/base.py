@@ -37,7 +37,10 @@ class Loss:
         return ()
 
     def for_targets(self, y: Any, counts: Any, intercept: bool) -> tuple["Loss", Any]:
-        """The loss and its coding of y, checked in the rows that count. y may be traced."""
+        """The loss and its coding of y, checked in the rows that count.
+
+        y is traced under `jit`, and if it is a JAX array. Bad rows must then become NaN.
+        """
         return self, y
 
     def value(self, z: Array, y: Array) -> Array:

@@ -11,30 +11,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxvr.matrices import Matrix
 from jaxvr.staging import stage
 
-_ROWS = 16
 _SHARE = float(np.finfo(np.float32).eps) ** 0.65
 
 
 @stage
-def in_matrix(X: Matrix, n: Any) -> Array:
-    """Rows after the first n are padding."""
-    return _is_blurred(X.rows(_some_rows(n)).to_dense())
+def in_matrix(model: Any) -> Array:
+    """Whether a linear model has such a column. It may vary in a few rows, so all are read."""
+    X, counts = model.X, model.row_weights(model.X.dtype) > 0
+    first = X.rows(_first_row(counts)).to_dense()[0]
+    return _is_blurred(X.column_squares((counts / counts.sum()).astype(X.dtype), first), first)
 
 
 @stage
-def in_data(problem: Any) -> Array:
-    leaves = jax.tree.leaves(problem.examples(_some_rows(problem.n)))
-    return jnp.array([_is_blurred(a) for a in leaves if a.dtype == np.float32]).any()
+def in_data(problem: Any, w: Array) -> Array:
+    """The same for a finite sum. `w` shows the size of its parameters."""
+
+    def singles(rows: Array) -> list[Array]:
+        return [a for a in jax.tree.leaves(problem.examples(rows)) if a.dtype == np.float32]
+
+    def squares(rows: Array, weights: Array) -> list[Array]:
+        changes = (a - first for a, first in zip(singles(rows), firsts, strict=True))
+        return [
+            (a**2).sum(0, where=(weights > 0).reshape(-1, *[1] * (a.ndim - 1))) for a in changes
+        ]
+
+    counts = problem.row_weights(w.dtype) > 0
+    firsts = singles(_first_row(counts))
+    means = (total / counts.sum() for total in problem.over_chunks(squares, w)[0])
+    return jnp.array([_is_blurred(a, b[0]) for a, b in zip(means, firsts, strict=True)]).any()
 
 
-def _some_rows(n: Any) -> Array:
-    return jnp.minimum(jnp.arange(_ROWS) * -(-n // _ROWS), n - 1).astype(jnp.int32)
+def _first_row(counts: Array) -> Array:
+    return jnp.argmax(counts).astype(jnp.int32)[None]
 
 
-def _is_blurred(rows: Array) -> Array:
-    """Whether any column is nearly constant, but not exactly so."""
-    spread = jnp.abs(rows - rows[:1]).max(axis=0)
-    return ((spread > 0) & (spread < _SHARE * jnp.abs(rows[0]))).any()
+def _is_blurred(mean_squares: Array, first: Array) -> Array:
+    """Whether any column is nearly constant, by its mean squared distance from its first entry."""
+    return ((mean_squares > 0) & (jnp.sqrt(mean_squares) < _SHARE * jnp.abs(first))).any()

@@ -194,7 +194,7 @@ class GeneralObjective(Objective):
 
     def is_blurred(self, point: Point, diagonal: Array) -> Array:
         is_single = self.eps > np.finfo(np.float64).eps
-        return blurring.in_data(self.terms.problem) if is_single else xp.zeros((), bool)
+        return blurring.in_data(self.terms.problem, point.w) if is_single else xp.zeros((), bool)
 
 
 @stage

@@ -179,7 +179,7 @@ class LinearObjective(Objective):
         if centre is not None:
             suspect = _has_huge_mean(diagonal, self.regulariser.l2, self.uncentred(diagonal, point))
         suspect = suspect & (X.dtype == np.float32)
-        check = functools.partial(blurring.in_matrix, X, self.sizes[0])
+        check = functools.partial(blurring.in_matrix, self.design.model)
         return staging.cond(suspect, check, suspect)
 
     def scores(self, point: Point, rows: Array) -> Array:

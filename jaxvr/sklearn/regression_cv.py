@@ -14,6 +14,7 @@ from jaxvr.problems.linear import LinearModel
 from jaxvr.sklearn.base import FOLD_TOL, as_number, fitting, penalised
 from jaxvr.sklearn.padding import pad_matrix
 from jaxvr.sklearn.regression import LinearRegressor, Ridge
+from jaxvr.sweeps.grids import NoPath
 
 
 class CrossValidated(LinearRegressor):
@@ -110,7 +111,11 @@ class ElasticNetCV(CrossValidated):
         if not all(ratios):
             raise ValueError("alphas must be a list if l1_ratio is 0, since no alpha gives zeros")
         size = checks.as_count("alphas", self.alphas)
-        return jaxvr.penalty_grid(problem, size, self.eps) / np.array(ratios)[:, None]
+        try:
+            grid = jaxvr.penalty_grid(problem, size, self.eps)
+        except NoPath:  # Every alpha gives the null model, so take scikit-learn's stand-in.
+            return np.full((len(ratios), size), np.finfo(float).resolution)
+        return grid / np.array(ratios)[:, None]
 
 
 class LassoCV(ElasticNetCV):

@@ -13,6 +13,10 @@ from jaxvr.problems.regulariser import Regulariser
 from jaxvr.tree import PyTree, replace, zeros_like
 
 
+class NoPath(ValueError):
+    """The null model is the solution for every l1."""
+
+
 def penalty_grid(
     problem: Problem, size: int = 100, ratio: float | None = None, init: PyTree = None
 ) -> np.ndarray:
@@ -49,9 +53,7 @@ def penalty_grid(
         slopes = faces.least_subgradient(grad, w, pieces._replace(l1=0))
     largest = float(np.abs(slopes * (np.asarray(pieces.l1) > 0)).max())
     if not 0 < largest < np.inf:
-        raise ValueError(
-            f"problem has no path: its largest gradient at the null model is {largest}"
-        )
+        raise NoPath(f"problem has no path: its largest gradient at the null model is {largest}")
     n, dim = objective.sizes
     largest *= 1 + objective.eps**0.75  # Rounding must not free the first coefficient.
     return largest * np.geomspace(1, ratio or (1e-4 if n >= dim else 1e-2), size)

@@ -160,3 +160,13 @@ def test_a_ball_constraint_beside_a_timestamp():
     y = X[:, :3].sum(axis=1) > rng.logistic(size=200)
     X[:, 0] = 1.7e9 + 3e6 * X[:, 0]
     assert solved(Model("logistic", X, 1.0 * y, 0.0, intercept=True, penalty=Ball(0.5))).converged
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse", "finite_sum"])
+def test_a_float32_time_that_varies_in_a_few_rows_gives_no_false_certificate(form, x64_off):
+    rng, late = np.random.default_rng(0), np.isin(np.arange(2000), np.arange(3, 60))
+    X = np.column_stack([rng.standard_normal(2000), 1.7e12 + 2**17 * late]).astype("f4")
+    y = (X[:, 0] + 4 * late + 0.1 * rng.standard_normal(2000)).astype("f4")
+    m = Model("least_squares", X, y, intercept=True, form=form)
+    result = jaxvr.solve(m.problem(), init=m.init())
+    assert not result.converged or m.relative_gap(result.params) <= 1e-5

@@ -92,6 +92,7 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
     ("path", "seed"),
     [
         pytest.param("sampled/groups", 20015, id="columns that differ in their last bits"),
+        pytest.param("sampled/groups", 40006, id="a time that varies in few rows"),
         pytest.param("nystrom/smooth", 30038, id="an identifier beside one-hot columns"),
         pytest.param("nystrom/piecewise", 30036, id="an l1 below the gradient's rounding"),
         pytest.param("cholesky/piecewise", 30046, id="a loss that falls until it underflows"),

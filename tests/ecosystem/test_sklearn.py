@@ -251,3 +251,10 @@ def test_an_offset_is_an_exposure():
     mine = ours.PoissonRegressor(alpha=0).fit(X, y, offset=np.log(exposure))
     other = theirs.PoissonRegressor(alpha=0, tol=1e-12).fit(X, y / exposure, exposure)
     assert_allclose(mine.predict(X, np.log(exposure)), exposure * other.predict(X), rtol=1e-6)
+
+
+def test_a_constant_target_gives_lasso_cv_the_null_model():
+    X, y = data("least_squares")[0], np.full(200, 3.0)
+    fitted, peer = (module.LassoCV(alphas=3).fit(X, y) for module in (ours, theirs))
+    assert_allclose(fitted.coef_, peer.coef_, atol=1e-15)
+    assert_allclose(fitted.intercept_, peer.intercept_)

@@ -34,10 +34,13 @@ class PreconditionedState(MethodState):
         return self.progress.step_factor == 0
 
 
-def unstarted(shapes: PreconditionedState, params: Any, values: Any) -> PreconditionedState:
-    """The states of lanes that were solved by other means, with these answers and values."""
+def unstarted(
+    shapes: PreconditionedState, params: Any, values: Any, passes: Any
+) -> PreconditionedState:
+    """The states of lanes that were solved by other means, with these answers and costs."""
     zeros = jax.tree.map(lambda a: np.zeros((len(values), *a.shape), a.dtype), shapes)
-    return tree.replace(zeros, snapshot=tree.replace(zeros.snapshot, params=params, value=values))
+    snapshot = tree.replace(zeros.snapshot, params=params, value=values)
+    return tree.replace(zeros, snapshot=snapshot, passes=passes)
 
 
 def blank_memory(

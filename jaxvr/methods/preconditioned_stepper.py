@@ -132,7 +132,8 @@ class PreconditionedStepper(Stepper):
 
     def adopt(self, state: PreconditionedState) -> PreconditionedState:
         def afresh() -> PreconditionedState:
-            return self.init(staging.fetch(state.params), xp.zeros(2, xp.uint32))
+            new = self.init(staging.fetch(state.params), xp.zeros(2, xp.uint32))
+            return tree.replace(new, passes=new.passes + staging.fetch(state.passes))
 
         if state.is_migrated:
             return migrated(staging.fetch(state), afresh(), self.objective)

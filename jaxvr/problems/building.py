@@ -44,6 +44,11 @@ def build(
     wide_targets: bool = False,
 ) -> LinearModel:
     given, X = X, matrices.as_input(X)
+    if isinstance(X, Stream) and len(X.shape) != 2:
+        raise ValueError(
+            f"X must be a stream of blocks of shape (rows, d), not {X.block(0).shape}. Each entry "
+            "of a list is a block, so make a list of rows an array first."
+        )
     if len(X.shape) != 2:
         raise ValueError(
             f"X must have shape (n, d), not {X.shape}; one feature is X.reshape(-1, 1)"

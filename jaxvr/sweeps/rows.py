@@ -45,7 +45,14 @@ def as_folds(problem: Problem, folds: Any) -> tuple[Array, Array]:
         labels = _deal(problem, checks.as_count("folds", folds, least=2))
     elif hasattr(folds, "get_n_splits") and not isinstance(folds, type):
         y = staging.to_host(problem.y) if isinstance(problem, LinearModel) else None
-        return _from_pairs(problem, list(folds.split(np.empty((problem.n, 0)), y)))
+        try:
+            pairs = list(folds.split(np.empty((problem.n, 0)), y))
+        except ValueError as error:
+            raise ValueError(
+                f"folds could not split the rows: {error} A splitter is given only y. If it needs "
+                "more, pass folds=list(splitter.split(X, y, groups))."
+            ) from error
+        return _from_pairs(problem, pairs)
     elif not np.iterable(folds):
         raise TypeError(
             "folds must be a count, a label for each row, a scikit-learn splitter, or "

@@ -169,7 +169,7 @@ class _Runner(NamedTuple):
         result = loop.ended(self.job.task, report, origin, history, key)
         if shapes is None:
             return lanes, result
-        method = unstarted(shapes, result.params, result.value)
+        method = unstarted(shapes, result.params, result.value, history.own_passes[:, -1])
         return lanes, tree.replace(result, state=tree.replace(result.state, method=method))
 
 

@@ -161,3 +161,8 @@ def test_what_cannot_stream_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(hardware, "device_memory", lambda: 1e9)
     with pytest.raises(MemoryError, match=r"needs 1\.6 GB.*jaxvr\.stream\(X\)"):
         jaxvr.least_squares(np.broadcast_to(1.0, (200, 10**6)), SMALL.y)
+
+
+def test_a_list_of_rows_is_not_taken_for_blocks():
+    with pytest.raises(ValueError, match="Each entry of a list is a block"):
+        jaxvr.least_squares(jaxvr.stream([[1.0, 2.0], [3.0, 4.0]]), [1, 2])

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.model_selection import StratifiedKFold
+from sklearn.model_selection import GroupKFold, StratifiedKFold
 
 import jaxvr
 from jaxvr.sweeps import stacking
@@ -47,6 +47,8 @@ def test_each_lane_keeps_its_promise(stacked, penalty, form):
         assert np.asarray(result.history.value)[int(result.epochs)] == float(result.value)
     resumed = jaxvr.solve(own.problem(), state=result.state, tol=1e-16)
     assert_promise_kept(own, resumed)
+    assert resumed.own_passes > result.own_passes
+    assert resumed.passes > result.passes
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::jaxvr.ConvergenceWarning")
@@ -121,3 +123,8 @@ def test_a_splitter_gives_its_own_folds():
     m, splitter = model("logistic"), StratifiedKFold(2, shuffle=True, random_state=0)
     by_pairs = jaxvr.sweep(m.problem(), folds=splitter.split(m.X, m.y))
     assert_array_equal(jaxvr.sweep(m.problem(), folds=splitter).value, by_pairs.value)
+
+
+def test_a_splitter_that_needs_groups_is_told_how_to_get_them():
+    with pytest.raises(ValueError, match=r"folds=list\(splitter.split"):
+        jaxvr.sweep(model("logistic").problem(), folds=GroupKFold(3))

@@ -3,7 +3,7 @@
 A stepper's arrays may lead with the axes of a block of lanes, which all that is here carries along.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -67,27 +67,28 @@ def resume(task: Task, stepper: Any, state: State) -> Run:
     return _begin(task, stepper, tree.replace(state, converged=code == Status.converged), code)
 
 
-def advance(task: Task, stepper: Any, run: Run, after_epoch: Callable[[Run], None]) -> Run:
+def advance(task: Task, stepper: Any, run: Run) -> Run:
     """Take epochs until every lane has ended."""
+    return staging.while_loop(is_running, functools.partial(next_epoch, task, stepper), run)
 
-    def step(run: Run) -> Run:
-        old, live, clock = run.state, run.code == RUNNING, run.clock + 1
-        key = _epoch_key(old.key, run.first_epoch + run.clock)
-        method_state, inside = stepper.epoch(old.method, key, task.watch, live)
-        state = tree.replace(old, method=method_state, epoch=old.epoch + live)
-        state, code = _test(task, stepper, state, clock == task.max_epochs, live)
 
-        history, records = _write(run.history, clock, _entry(state), live), run.records
-        if task.record_every is not None:
-            records = _write(records, run.clock, inside, live)
-        elif task.record is not None:
-            records = _write(records, clock, _record(task, stepper, state), live)
-        after_epoch(
-            run := Run(state, select(live, code, run.code), history, records, run[4], clock)
-        )
-        return run
+def is_running(run: Run) -> Any:
+    return staging.any_lane(run.code == RUNNING)
 
-    return staging.while_loop(lambda run: staging.any_lane(run.code == RUNNING), step, run)
+
+def next_epoch(task: Task, stepper: Any, run: Run) -> Run:
+    old, live, clock = run.state, run.code == RUNNING, run.clock + 1
+    key = _epoch_key(old.key, run.first_epoch + run.clock)
+    method_state, inside = stepper.epoch(old.method, key, task.watch, live)
+    state = tree.replace(old, method=method_state, epoch=old.epoch + live)
+    state, code = _test(task, stepper, state, clock == task.max_epochs, live)
+
+    history, records = _write(run.history, clock, _entry(state), live), run.records
+    if task.record_every is not None:
+        records = _write(records, run.clock, inside, live)
+    elif task.record is not None:
+        records = _write(records, clock, _record(task, stepper, state), live)
+    return Run(state, select(live, code, run.code), history, records, run.first_epoch, clock)
 
 
 def with_last_state(task: Task, stepper: Any, run: Run, state: State) -> Run:

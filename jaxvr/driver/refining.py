@@ -42,7 +42,7 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
 
         def solved(task: Task, init: PyTree) -> Run:
             first = loop.start(task, wide_stepper, init, old.key, null_value=old.monitor.null_value)
-            return loop.advance(task, wide_stepper, first, lambda _: None)
+            return loop.advance(task, wide_stepper, first)
 
         found = solved(wide, init).state
         rounded = with_floats(found.params, np.float32), old.params

@@ -82,12 +82,15 @@ def solve(
     def run_eagerly(task: loop.Task) -> Result:
         start = staging.fetch(init if state is None else state.params)
         stepper = clocked(task, bind(task.method, task.problem, start))
-        if state is None:
-            start = _from_pilot(task, stepper) if start is None else start
-            run = loop.start(task, stepper, start, sampling.key_words(key))
-        else:
-            run = resume_eagerly(task, stepper, state)
-        return loop.finish(task, stepper, advance_eagerly(task, stepper, run, progress))
+
+        def begin() -> loop.Run:
+            if state is not None:
+                return resume_eagerly(task, stepper, state)
+            first = _from_pilot(task, stepper) if start is None else start
+            return loop.start(task, stepper, first, sampling.key_words(key))
+
+        # No name holds the first run here, so its vectors of length n are freed after one epoch.
+        return loop.finish(task, stepper, advance_eagerly(task, stepper, begin(), progress))
 
     def run() -> Result:
         is_fresh = init is None and state is None
@@ -107,7 +110,7 @@ def _from_pilot(task: loop.Task, stepper: Any) -> PyTree:
     pilot = loop.Task(problem, task.method, _PILOT_TOL, None, None, _PILOT_EPOCHS)
     stepper = bind(task.method, problem, None)
     run = loop.start(pilot, stepper, None, np.zeros(2, np.uint32))  # type: ignore[arg-type]
-    state = loop.advance(pilot, stepper, run, lambda _: None).state
+    state = loop.advance(pilot, stepper, run).state
     return state.params if state.converged else None
 
 
@@ -133,16 +136,15 @@ def advance_eagerly(
     streams = [matrix.reader.stream for matrix in task.problem.streams]
     before = sum(stream.bytes_read for stream in streams)
     with Bar(progress, task.max_epochs, "epoch") as bar:
-
-        def after_epoch(run: loop.Run) -> None:
+        while loop.is_running(run):
+            run = loop.next_epoch(task, stepper, run)
             checkpoint()
             running = run.code == RUNNING
             worst = np.max(run.state.monitor.residual, where=running | ~running.any(), initial=0)
             read = sum(stream.bytes_read for stream in streams) - before
             note = f", {tqdm.format_sizeof(read, 'B')} read" * bool(streams)
             bar.show(int(run.clock), f"residual {worst:.1e}{note}")
-
-        return refining.refined(task, stepper, loop.advance(task, stepper, run, after_epoch))
+        return refining.refined(task, stepper, run)
 
 
 def solve_traced(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result:
@@ -167,7 +169,7 @@ def _run(task: loop.Task, init: PyTree, key: Any, state: State | None) -> Result
         run = loop.start(task, stepper, init, sampling.key_words(key))
     else:
         run = loop.resume(task, stepper, state)
-    return loop.finish(task, stepper, loop.advance(task, stepper, run, lambda _: None))
+    return loop.finish(task, stepper, loop.advance(task, stepper, run))
 
 
 def require_resumable(state: Any, init: Any, key: Any) -> None:

@@ -204,16 +204,17 @@ class LinearObjective(Objective):
         z = z if offset is None else _with_offset(z, offset)
         return Predictions(z, None, xp.ones((), w.dtype))
 
-    def _between(
-        self, w: Array, near: Predictions, far: Predictions, t: Array, grad: Any = None
-    ) -> Point:
+    def _between(self, w: Array, near: Predictions, far: Predictions, t: Array) -> Point:
         """The point w, whose predictions lie the share t of the way from `near` to `far`."""
         loss, means, rows = row_losses.evaluate(self._targets, near.z, far.z, t)
+        error = staging.select(t == 1, far.error, xp.abs(1 - t) * near.error + t)
+        grad = self.design.backward(rows.derivative)
+        return self._point(w, loss, means, grad, tree.replace(rows, error=error))
+
+    def _point(self, w: Array, loss: Array, means: Array, grad: Array, rows: Predictions) -> Point:
+        """The point, from the loss's gradient and what `row_losses.evaluate` gives."""
         magnitude, curvature = xp.maximum(means[0], xp.abs(loss)), means[1]
         dispersion = means[2] / xp.maximum(curvature, np.finfo(w.dtype).tiny)
-        error = staging.select(t == 1, far.error, xp.abs(1 - t) * near.error + t)
-        grad = self.design.backward(rows.derivative) if grad is None else grad
-        rows = tree.replace(rows, error=error)
         point = Point(w, loss, grad, magnitude, dispersion, curvature / len(w), rows)
         return point.penalised(self.regulariser)
 

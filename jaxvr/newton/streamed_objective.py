@@ -7,11 +7,12 @@ import numpy as np
 from jax import Array
 
 from jaxvr import staging, tree
-from jaxvr.newton import vectors
+from jaxvr.newton import row_losses, vectors
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.linear_objective import LinearObjective
 from jaxvr.newton.objective import Move, Point
+from jaxvr.newton.row_losses import Targets
 from jaxvr.problems.linear import LinearModel
 from jaxvr.staging import program, xp
 from jaxvr.streams.reader import Piece
@@ -46,18 +47,24 @@ class StreamedObjective(LinearObjective):
         model, (X,) = self.design.model, self.design.model.streams
         if rows is not None or not X.can_read(w):
             return super().evaluate(w, rows)
-        reader, grad = X.reader, np.zeros(w.shape)
-        z = staging.zeros_on_host((reader.stream.shape[0], *model.outputs), w.dtype)
+        # XLA's threads each keep the memory that they free, so the host holds the long vectors.
+        reader, shape = X.reader, (X.reader.stream.shape[0], *model.outputs)
+        z, derivative = (staging.zeros_on_host(shape, w.dtype) for _ in range(2))
+        totals: Any = None
 
         def visit(part: LinearModel, piece: Piece) -> None:
-            own, slopes = jax.device_get(_pass(tree.replace(self.design, model=part), w))
-            z[piece.start - reader.first :][: piece.length] = own[: piece.length]
-            grad[...] += piece.length / model.n * slopes
+            nonlocal totals
+            own, means = jax.device_get(_pass(tree.replace(self.design, model=part), w))
+            for whole, rows in zip((z, derivative), own, strict=True):
+                whole[piece.start - reader.first :][: piece.length] = rows[: piece.length]
+            shares = jax.tree.map(lambda a: piece.length / model.n * a.astype(float), means)
+            totals = shares if totals is None else jax.tree.map(np.add, totals, shares)
 
         model.for_each_part(visit)
-        rows = Predictions(jax.device_put(reader.joined(z)), None, xp.ones((), w.dtype))
-        total = self.design.balanced(reader.total(grad).astype(w.dtype))
-        return self._between(w, rows, rows, rows.error, total)
+        loss, scales, losses, grad = jax.tree.map(lambda a: reader.total(a).astype(w.dtype), totals)
+        all_z, all_derivatives = jax.device_put((reader.joined(z), reader.joined(derivative)))
+        rows = Predictions(all_z, all_derivatives, xp.ones((), w.dtype), losses)
+        return self._point(w, loss, scales, self.design.balanced(grad), rows)
 
     def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         end = self.evaluate(line.end)
@@ -70,10 +77,11 @@ class StreamedObjective(LinearObjective):
 
 
 @program
-def _pass(design: Design, w: Array) -> tuple[Array, Array]:
-    model = design.model
-    z = model.with_offset(design.forward(w))
-    return z, design.backward(model.row_loss.derivative(z, model.y))
+def _pass(design: Design, w: Array) -> tuple[tuple, tuple]:
+    """What a point keeps of each of a piece's rows, and what it needs the mean of."""
+    z = design.model.with_offset(design.forward(w))
+    loss, scales, rows = row_losses.evaluate(Targets.of(design.model), z, z, xp.ones((), z.dtype))
+    return (z, rows.derivative), (loss, scales[:3], rows.losses, design.backward(rows.derivative))
 
 
 @program

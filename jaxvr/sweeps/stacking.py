@@ -135,7 +135,7 @@ def _along_paths(job: Job, stacks: np.ndarray, width: int, places: Callable) -> 
         if last is not None:
             inherited = stepper.inherit(run.state.method, last.method)
             run = run._replace(state=tree.replace(run.state, method=inherited))
-        run = loop.advance(task, stepper, run, lambda _: None)
+        run = loop.advance(task, stepper, run)
         yield _by_lane(lanes, stepper, run, units, tol)
         if not (last := run.state).converged:
             return

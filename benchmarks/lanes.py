@@ -7,6 +7,7 @@ adelie needs numpy 1, so it runs in an environment of its own, whose interpreter
 
 import argparse
 import functools
+import os
 import subprocess
 import tempfile
 import warnings
@@ -26,7 +27,7 @@ for tol in 10.0 ** -np.arange(7, 15):
     began = time.perf_counter()
     fit = adelie.grpnet(
         X, adelie.glm.binomial(y), lmda_path=grid, tol=tol, irls_tol=tol,
-        early_exit=False, progress_bar=False, max_iters=10**7,
+        early_exit=False, progress_bar=False, max_iters=10**7, n_threads=int(sys.argv[3]),
     )
     seconds, coef = time.perf_counter() - began, fit.betas.toarray()
     z = coef @ X.T + fit.intercepts[:, None]
@@ -85,6 +86,15 @@ def follow_path(report, X, y):
     report((grid, values, first, warm))
 
 
+def by_adelie(python, file, seconds, threads):
+    """Its time to the same accuracy, unless that is far longer than jaxvr's `seconds`."""
+    command, most = [python, "-c", ADELIE, file, str(2 * seconds), str(threads)], 16 * seconds + 5
+    try:
+        return subprocess.check_output(command, text=True, timeout=most).strip()
+    except subprocess.TimeoutExpired:
+        return f"unfinished in {most:.0f} s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, help="a checkout of the other version")
@@ -111,17 +121,12 @@ def main():
         else ()
     ):
         grid, values, first, warm = isolated(follow_path, X, y)
+        print(f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f})", flush=True)
         with tempfile.NamedTemporaryFile(suffix=".npz") as file:
             np.savez(file.name, X, y, grid, values)
-            command = [args.adelie, "-c", ADELIE, file.name, str(2 * warm)]
-            try:
-                peer = subprocess.check_output(command, text=True, timeout=(most := 6 * warm + 5))
-            except subprocess.TimeoutExpired:
-                peer = f"unfinished in {most:.0f} s"
-        print(
-            f"50 l1, {X.shape}: {warm:.2f} s (first call {first:.2f}); adelie {peer.strip()}",
-            flush=True,
-        )
+            for threads in sorted({1, len(os.sched_getaffinity(0))}):
+                peer = by_adelie(args.adelie, file.name, warm, threads)
+                print(f"  adelie with {threads} threads: {peer}", flush=True)
 
 
 if __name__ == "__main__":

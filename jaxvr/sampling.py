@@ -39,15 +39,9 @@ def draw(
     if sampling == "importance":
         assert scores is not None
         return by_score(scores, jax.random.bits(key, (steps, size), jnp.uint32))
-    return Batch(_uniform_rows(key, n, steps * size).reshape(steps, size))
-
-
-def _uniform_rows(key: jax.Array, n: int, count: int) -> jax.Array:
-    """⌊n·u⌋ for fractions u of 64 bits. `randint` takes over twice as long to compile."""
-    high, low = jax.random.bits(key, (2 * count,), jnp.uint32).reshape(2, count)
-    size = jnp.uint32(n)
-    carry = high * size + jax.lax.mulhi(low, size) < high * size
-    return (jax.lax.mulhi(high, size) + carry).astype(jnp.int32)
+    # These are int32 whatever the x64 flag, so that the flag does not change the batches.
+    # A flat draw gives the same numbers as a shaped one, and compiles in half the time.
+    return Batch(jax.random.randint(key, (steps * size,), 0, n, jnp.int32).reshape(steps, size))
 
 
 def by_score(scores: jax.Array, quantiles: jax.Array) -> Batch:

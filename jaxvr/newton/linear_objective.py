@@ -15,6 +15,7 @@ from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.objective import Baseline, Move, Objective, Point
 from jaxvr.newton.plan import Shape
+from jaxvr.newton.preconditioners.cholesky import gram_diagonal
 from jaxvr.newton.row_losses import Targets
 from jaxvr.problems.linear import LinearModel
 from jaxvr.problems.linear_params import LinearParams
@@ -165,7 +166,10 @@ class LinearObjective(Objective):
     def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
         # Reading the data is worth it only if some coefficient has no l2 to speak of.
         matters = _has_weak_l2(self.regulariser, diagonal, self.eps, self.coordinates.first)
-        diagonal = staging.cond(matters, lambda: _like(diagonal, hessian.own_diagonal()), diagonal)
+        # A small problem has compiled its Gram matrix already, so l2 = 0 needs no new program.
+        by_gram = self.shape.has_small_gram and self.shape.outputs == 1 and not self.shape.streamed
+        measure = gram_diagonal if by_gram else LinearHessian.own_diagonal
+        diagonal = staging.cond(matters, lambda: _like(diagonal, measure(hessian)), diagonal)
         if self.shape.separate and self.coordinates.first:
             return _with_intercepts(diagonal, hessian.curvatures())
         return diagonal

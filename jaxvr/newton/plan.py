@@ -34,6 +34,10 @@ class Shape(NamedTuple):
     def is_sparse(self) -> bool:
         return self.layout == "sparse"
 
+    @property
+    def has_small_gram(self) -> bool:
+        return self.n * (self.outputs * self.dim) ** 2 <= _SMALL_GRAM
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -166,7 +170,7 @@ def _preconditioner(shape: Shape, step: str, accelerator: bool) -> str:
     most = _MOST_FACTORED if step == "smooth" else _MOST_FACTORED // 2
     if dim > _ALWAYS_FACTOR and not (dim <= most and dim**2 <= 4 * entries):
         return "diagonal" if separate else "nystrom"
-    small = layout != "general" and n * (outputs * dim) ** 2 <= _SMALL_GRAM
+    small = layout != "general" and shape.has_small_gram
     small |= (
         accelerator and layout == "dense" and n * outputs * dim * max(dim, 256) <= _ACCELERATED_GRAM
     )

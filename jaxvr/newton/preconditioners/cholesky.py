@@ -104,6 +104,12 @@ class Cholesky(Preconditioner, in_stages=True):
         return tree.replace(self, **changes), unseen
 
 
+def gram_diagonal(hessian: Hessian) -> Array:
+    """The diagonal of one output's Hessian, from the program that builds an exact P."""
+    gram = _gram(hessian, None, (1, 1), hessian.l2.dtype)
+    return with_l2(hessian.filled(_diagonal(gram, (1, -1)), complete=True)[0], hessian.l2)
+
+
 @functools.partial(stage, static_argnums=(2, 3))
 def _gram(hessian: Any, batches: Batch | None, shape: tuple[int, ...], dtype: Any) -> Array:
     """The loss's Hessian, in so many blocks of so many outputs."""

@@ -135,7 +135,9 @@ def _bound(
     # Once directions this flat appear, float32 gives flatter ones no gradient at all.
     blind = (flattest < objective.eps) & (objective.eps > 1e-10)
     blind |= objective.is_blurred(point, diagonal)
-    upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
+    # In float32 a sample is too coarse to show that a direction is flat for all the rows.
+    unproved = deflated & (inflation is not None and objective.eps > 1e-10)
+    upper = select(xp.isnan(upper) | blind | unproved, decrease + xp.inf, upper)
     return Gap(decrease, upper, solution.products + passes, blind), rows, escapes
 
 

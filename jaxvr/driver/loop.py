@@ -45,6 +45,7 @@ class Run(NamedTuple):
     records: PyTree
     first_epoch: Array  # The state had this count when the call began.
     clock: Array  # All lanes share this count of the call's epochs, even those that have ended.
+    coarse: Array  # The last bound deserves a second look in float64.
 
 
 def start(task: Task, stepper: Any, init: PyTree, key: Array, null_value: Any = None) -> Run:
@@ -81,14 +82,15 @@ def next_epoch(task: Task, stepper: Any, run: Run) -> Run:
     key = _epoch_key(old.key, run.first_epoch + run.clock)
     method_state, inside = stepper.epoch(old.method, key, task.watch, live)
     state = tree.replace(old, method=method_state, epoch=old.epoch + live)
-    state, code = _test(task, stepper, state, clock == task.max_epochs, live)
+    state, code, coarse = _test(task, stepper, state, clock == task.max_epochs, live)
 
     history, records = _write(run.history, clock, _entry(state), live), run.records
     if task.record_every is not None:
         records = _write(records, run.clock, inside, live)
     elif task.record is not None:
         records = _write(records, clock, _record(task, stepper, state), live)
-    return Run(state, select(live, code, run.code), history, records, run.first_epoch, clock)
+    code, coarse = select(live, (code, coarse), (run.code, run.coarse))
+    return Run(state, code, history, records, run.first_epoch, clock, coarse)
 
 
 def with_last_state(task: Task, stepper: Any, run: Run, state: State) -> Run:
@@ -97,7 +99,7 @@ def with_last_state(task: Task, stepper: Any, run: Run, state: State) -> Run:
     if task.record is not None and task.record_every is None:
         records = _write(records, run.clock, _record(task, stepper, state), live)
     history = _write(run.history, run.clock, _entry(state), live)
-    code = xp.where(state.converged, xp.int32(Status.converged), run.code)
+    code = xp.int32(Status.converged if state.converged else Status.stalled)
     return run._replace(state=state, code=code, history=history, records=records)
 
 
@@ -149,8 +151,9 @@ def _first_state(
 
 def _begin(task: Task, stepper: Any, state: State, code: Array) -> Run:
     lanes, records, true = np.ndim(code), None, xp.ones_like(code, bool)
+    coarse = ~true
     if task.max_epochs == 0:
-        state, code = _test(task, stepper, state, true, true)
+        state, code, coarse = _test(task, stepper, state, true, true)
     bounded = stepper.is_bounded(true)
     code = xp.where(bounded, code, xp.int32(Status.unbounded))
     state = tree.replace(state, converged=state.converged & bounded)
@@ -162,10 +165,10 @@ def _begin(task: Task, stepper: Any, state: State, code: Array) -> Run:
     elif task.record is not None:
         record = jax.tree.map(xp.asarray, _record(task, stepper, state))
         records = _write(blank(record, task.max_epochs + 1, lanes), 0, record, true)
-    return Run(state, code, history, records, state.epoch, xp.int32(0))
+    return Run(state, code, history, records, state.epoch, xp.int32(0), coarse)
 
 
-def _test(task: Task, stepper: Any, state: State, last: Any, live: Array) -> tuple[State, Array]:
+def _test(task: Task, stepper: Any, state: State, last: Any, live: Array) -> tuple:
     report: Report = stepper.report(state.method)
 
     def certify(due: Array, request: Any) -> Any:
@@ -173,7 +176,7 @@ def _test(task: Task, stepper: Any, state: State, last: Any, live: Array) -> tup
 
     tol = _tol(task, state)
     polish = xp.isfinite(report.finer) & (task.tol is None or stepper.always_polishes)
-    monitor, code = stopping.test(report, state.monitor, certify, tol, polish, last, live)
+    monitor, code, coarse = stopping.test(report, state.monitor, certify, tol, polish, last, live)
     # A run that overflows reports its last finite point. The l2 term sees every parameter.
     params, monitor = select(
         live & xp.isfinite(report.value), (report.params, monitor), (state.params, state.monitor)
@@ -184,7 +187,7 @@ def _test(task: Task, stepper: Any, state: State, last: Any, live: Array) -> tup
         (state.passes, state.converged),
     )
     changes = {"monitor": monitor, "params": params, "passes": passes, "converged": converged}
-    return tree.replace(state, **changes), code
+    return tree.replace(state, **changes), code, coarse
 
 
 def _names(task: Task) -> np.ndarray:

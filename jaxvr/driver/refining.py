@@ -1,4 +1,4 @@
-"""Finishing in float64 a float32 run that rounding has stalled.
+"""Finishing in float64 a float32 run that rounding has stalled, or may have misled.
 
 Columns such as times and row numbers can hide a gap from float32, or keep it from being bounded,
 even though float32 can hold the answer. So the run goes on with a float64 copy of the data, and its
@@ -13,6 +13,7 @@ import numpy as np
 from jaxvr import devices, hardware, tree
 from jaxvr.driver import loop, stopping
 from jaxvr.driver.loop import Run, Task
+from jaxvr.driver.result import State
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import bind
 from jaxvr.staging import with_floats
@@ -20,14 +21,15 @@ from jaxvr.tree import PyTree
 
 _MOST_EPOCHS = 100
 _AIM = 1 / 16  # This share of the tolerance leaves the rest for rounding the answer.
+_SINGLE_PER_DOUBLE = 2.0**29  # This is the ratio of their eps.
+_WORST_ROUNDING = 24  # Errors that all fall one way cost so many times what random ones do.
 
 
 def refined(task: Task, stepper: Any, run: Run) -> Run:
-    """The run with a better last point and bound, if it stalled in float32. It is eager."""
-    old = run.state
-    if not (
-        stepper.refines and run.code == Status.stalled and _can_widen(task.problem, old.params)
-    ):
+    """The run with a better last point and bound, if float32 fell short. It is eager."""
+    old, doubted = run.state, run.coarse and run.code == Status.converged
+    is_due = stepper.refines and (doubted or run.code == Status.stalled)
+    if not (is_due and _can_widen(task.problem, old.params)):
         return run
     tol = stopping.default_tol(old.params) if task.tol is None else float(task.tol)
     with jax.enable_x64(True):
@@ -40,16 +42,21 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
         wide = Task(problem, task.method, _AIM * tol, None, None, _MOST_EPOCHS)
         wide_stepper = bind(task.method, problem, init)
 
-        def solved(task: Task, init: PyTree) -> Run:
-            first = loop.start(task, wide_stepper, init, old.key, null_value=old.monitor.null_value)
-            return loop.advance(task, wide_stepper, first)
+        def solved(task: Task, init: PyTree) -> State:
+            init, null = with_floats(init, np.float64), old.monitor.null_value
+            first = loop.start(task, wide_stepper, init, old.key, null_value=null)
+            return loop.advance(task, wide_stepper, first).state
 
-        found = solved(wide, init).state
-        rounded = with_floats(found.params, np.float32), old.params
-        params = min(rounded, key=lambda p: wide_stepper.value_at(with_floats(p, np.float64))[0])
-        checked = solved(
-            tree.replace(wide, tol=tol, max_epochs=0), with_floats(params, np.float64)
-        ).state
+        def value(params: PyTree) -> float:
+            return wide_stepper.value_at(with_floats(params, np.float64))[0]
+
+        found = solved(wide, init)
+        rounded = with_floats(found.params, np.float32)
+        gain = value(old.params) - value(rounded)
+        # Huge coefficients can fit the rounding of two equal columns, but float32 cannot use them.
+        cost = _WORST_ROUNDING * _SINGLE_PER_DOUBLE**2 * wide_stepper.report(found.method).rounding
+        params = rounded if gain > doubted * cost else old.params
+        checked = solved(tree.replace(wide, tol=tol, max_epochs=0), params)
 
     new, spent = stepper.init(params, old.key), np.float32(found.passes + checked.passes)
     report, residual = stepper.report(new), np.float32(checked.monitor.residual)

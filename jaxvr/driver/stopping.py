@@ -81,8 +81,8 @@ def test(
     polish: Any,
     last: Any,
     live: Array,
-) -> tuple[Monitor, Array]:
-    """The monitor after an epoch, and the run's status.
+) -> tuple[Monitor, Array, Array]:
+    """The monitor after an epoch, the run's status, and whether its bound was `Gap.coarse`.
 
     Args:
       report: on the epoch's end.
@@ -134,7 +134,7 @@ def test(
         (~finite, Status.diverged),
     ):
         status = xp.where(happened, int(outcome), status)
-    return monitor, status.astype(xp.int32)
+    return monitor, status.astype(xp.int32), gap.coarse
 
 
 def _free_bound(report: Report) -> Array:

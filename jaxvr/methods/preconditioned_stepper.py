@@ -93,9 +93,10 @@ class PreconditionedStepper(Stepper):
             newton, products = staging.cond(exact, step, (line, 0 * passes))
             line, passes = select(_descends(newton), newton, line), passes + products
         limit = None if plan.step == "smooth" else 1.0
-        move = self.objective.search(point, line, limit, state.progress.roughly)
+        start = self.objective.with_blur(point, epoch.diagonal)
+        move = self.objective.search(start, line, limit, state.progress.roughly)
 
-        lower = move.point.value <= point.value + point.margin
+        lower = move.point.value <= point.value + start.margin
         new = select(lower, move.point, point)
         secants = state.secants.forget(~_descends(proposal.line))
         secants = secants.remember((point.w, point.grad), (new.w, new.grad))

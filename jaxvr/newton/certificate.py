@@ -33,10 +33,11 @@ class Gap(NamedTuple):
     upper: Array
     passes: Array
     blind: Array  # The data has directions that its precision cannot resolve, so no bound holds.
+    coarse: Array  # The bound took a direction for flat or concave, on the word of float32.
 
     @staticmethod
     def unknown(zero: Array) -> "Gap":
-        return Gap(zero, zero + xp.inf, zero, zero > 0)
+        return Gap(zero, zero + xp.inf, zero, zero > 0, zero > 0)
 
 
 class Request(NamedTuple):
@@ -61,7 +62,8 @@ def certify(
         # any gap. Then bound the gap of the problem without it, and add what it still costs.
         relaxed = staging.cond(escapes, lambda: objective.evaluate(point.w, rows), relaxed)
         upper = select(escapes, zero + xp.inf, gap.upper + dropped)
-        gap = Gap(gap.lower + dropped, upper, old.passes + gap.passes + escapes, gap.blind)
+        passes, coarse = old.passes + gap.passes + escapes, old.coarse | gap.coarse
+        gap = Gap(gap.lower + dropped, upper, passes, gap.blind, coarse)
         return relaxed, gap, count + 1, escapes
 
     zero = xp.zeros_like(point.value)
@@ -81,7 +83,7 @@ def certify_by_sample(
     inflation = _inflation(batch.rows, batch.shares(objective.n))
     hessian = objective.sample(point, batch)
     gap, _, escapes = _bound(objective, point, hessian, preconditioner, request, inflation)
-    upper = select(escapes, gap.upper + xp.inf, gap.upper)
+    upper = select(escapes | gap.coarse, gap.upper + xp.inf, gap.upper)
     return gap._replace(upper=upper, passes=gap.passes * (len(batch.rows) / objective.sizes[0]))
 
 
@@ -133,12 +135,11 @@ def _bound(
     # The gradient's own rounding error counts for most along the flattest direction.
     upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
     # Once directions this flat appear, float32 gives flatter ones no gradient at all.
-    blind = (flattest < objective.eps) & (objective.eps > 1e-10)
+    blind = (flattest < objective.eps) & objective.is_single
     blind |= objective.is_blurred(point, diagonal)
-    # In float32 a sample is too coarse to show that a direction is flat for all the rows.
-    unproved = deflated & (inflation is not None and objective.eps > 1e-10)
-    upper = select(xp.isnan(upper) | blind | unproved, decrease + xp.inf, upper)
-    return Gap(decrease, upper, solution.products + passes, blind), rows, escapes
+    upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
+    coarse = (deflated | concave) & objective.is_single
+    return Gap(decrease, upper, solution.products + passes, blind, coarse), rows, escapes
 
 
 def _newton_step(

@@ -14,6 +14,7 @@ from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
 _MOST_ROUNDS = 12
+_MOST_PIVOTS = 4
 
 
 def in_ball(
@@ -50,9 +51,17 @@ def on_simplex(
     minimise: Callable[[Subproblem, Plane], tuple[Array, Array]],
 ) -> tuple[Array, Array]:
     """Minimise within the bounds of all but the pivot, and go that way as far as it allows."""
-    plane = simplex.plane(point.w, point.grad, diagonal)
-    found, products = minimise(_without_pivot(simplex, plane, point, diagonal), plane)
-    return _until_pivot_is_spent(simplex, plane, point.w, found), products
+
+    def attempt(carry: tuple) -> tuple:
+        plane, _, products, pivots, _ = carry
+        found, more = minimise(_without_pivot(simplex, plane, point, diagonal), plane)
+        end, found, is_spent = _until_pivot_is_spent(simplex, plane, point.w, found)
+        # A pivot that runs out is 0 at the minimum, so another must take its place.
+        return simplex.plane_at(found, diagonal), end, products + more, pivots + 1, is_spent
+
+    zero = xp.zeros((), point.w.dtype)
+    first = (simplex.plane(point.w, point.grad, diagonal), point.w, zero, zero, zero == 0)
+    return staging.while_loop(lambda c: c[4] & (c[3] < _MOST_PIVOTS), attempt, first)[1:3]
 
 
 @light
@@ -88,8 +97,10 @@ def _without_pivot(simplex: Simplex, plane: Plane, point: Point, diagonal: Array
 
 
 @light
-def _until_pivot_is_spent(simplex: Simplex, plane: Plane, w: Array, found: Array) -> Array:
+def _until_pivot_is_spent(simplex: Simplex, plane: Plane, w: Array, found: Array) -> tuple:
+    """The last point of the simplex on the way to `found`; the others' values there; if short."""
     taken, held = dot(simplex.members, found - w), xp.where(plane.pivot, w, 0).sum()
     end = xp.where(plane.pivot, 0, select(taken > held, w + held / taken * (found - w), found))
     rest = xp.maximum(simplex.size - dot(simplex.members, end), 0)
-    return xp.where(plane.pivot & (taken <= held), rest, end)
+    end = xp.where(plane.pivot & (taken <= held), rest, end)
+    return end, xp.where(plane.pivot, 0, found), taken > held

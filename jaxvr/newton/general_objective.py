@@ -14,7 +14,7 @@ from jaxvr.newton.coordinates import PytreeCoordinates
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Hessian, Move, Objective, Point
 from jaxvr.newton.plan import Shape
-from jaxvr.newton.vectors import dot
+from jaxvr.newton.vectors import dot, squared_norm
 from jaxvr.problems.finite_sum import FiniteSum
 from jaxvr.problems.losses import ESCAPING
 from jaxvr.problems.regulariser import Regulariser
@@ -177,6 +177,11 @@ class GeneralObjective(Objective):
         )
         return Move(found, best, -t * line.slope / 2, trials, roughly)
 
+    def with_blur(self, point: Point, diagonal: Array) -> Point:
+        # Rounding the predictions moves f by up to eps times this, by Cauchy and Schwarz.
+        terms = xp.sqrt(squared_norm(point.w, diagonal) * point.dispersion)
+        return tree.replace(point, magnitude=xp.fmax(point.magnitude, self.eps**0.5 * terms))
+
     def hessian(self, point: Point) -> GeneralHessian:
         return GeneralHessian(self.terms, point.w, point.rows, self.regulariser.l2)
 
@@ -193,8 +198,9 @@ class GeneralObjective(Objective):
         ]
 
     def is_blurred(self, point: Point, diagonal: Array) -> Array:
-        is_single = self.eps > np.finfo(np.float64).eps
-        return blurring.in_data(self.terms.problem, point.w) if is_single else xp.zeros((), bool)
+        if not self.is_single:
+            return xp.zeros((), bool)
+        return blurring.in_data(self.terms.problem, point.w)
 
 
 @stage

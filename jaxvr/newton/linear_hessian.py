@@ -19,6 +19,7 @@ from jaxvr.tree import pytree, static
 
 _IN_CACHE = 2**20  # A sample with more entries is gathered and multiplied out in parts,
 _GRAM_ROWS = 2048  # of at least so many rows.
+_LEAST_CURVATURE = 1e-12  # In a diagonal, a row counts for at least this share of the mean.
 _KERNEL_BLOCK = 2048  # So many columns are scaled at a time, so that X is not copied.
 
 
@@ -85,6 +86,8 @@ class Design(OnDevice):
     def column_squares(self, weights: Array) -> Array:
         """Shape (1, dim), for the mean of the rows of `weights`."""
         weights = weights.mean(axis=0)
+        # Otherwise a column whose rows are all far from the boundary would take endless steps.
+        weights += _LEAST_CURVATURE * weights.mean() * self.model.row_weights(weights.dtype)
         squares = self.model.X.column_squares(weights, self.centre)
         return (squares if self.centre is None else jnp.append(weights.sum(), squares))[None]
 

@@ -139,6 +139,11 @@ class Objective(abc.ABC):
         """The number of rows, with any padding."""
 
     @property
+    def is_single(self) -> bool:
+        """Whether any parameter is in float32."""
+        return bool(self.eps > np.finfo(np.float64).eps)
+
+    @property
     def is_quadratic(self) -> bool:
         """Whether the Hessian is known to be the same everywhere."""
         return False
@@ -150,6 +155,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
         """Go to the minimum along the line, no further than `limit`; `roughly` allows a sample."""
+
+    def with_blur(self, point: Point, diagonal: Array) -> Point:
+        """The point, with a margin that covers any cancellation in the examples' predictions."""
+        return point
 
     @abc.abstractmethod
     def hessian(self, point: Point) -> Hessian: ...

@@ -96,9 +96,30 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
         pytest.param("nystrom/smooth", 30038, id="an identifier beside one-hot columns"),
         pytest.param("nystrom/piecewise", 30036, id="an l1 below the gradient's rounding"),
         pytest.param("cholesky/piecewise", 30046, id="a loss that falls until it underflows"),
+        pytest.param("cholesky/piecewise", 40032, id="columns that differ only by rounding"),
+        pytest.param("sampled/piecewise", 50039, id="rounding that looks concave"),
+        pytest.param("nystrom/smooth", 40089, id="offsets that blur the value"),
+        pytest.param("diagonal/smooth", 40074, id="an l2 below the gradient's rounding"),
     ],
 )
 def test_what_float32_cannot_see_is_not_misjudged(path, seed):
     judgement = run(path, seed, np.float32)[3]
     assert judgement.verdict in ("converged", "stalled")
+    assert not judgement.understates
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("path", "seed", "dtype"),
+    [
+        pytest.param("nystrom/smooth", 50037, "float64", id="a column whose curvature vanishes"),
+        pytest.param("cholesky/smooth", 50030, "float64", id="an identifier in a finite sum"),
+        pytest.param("nystrom/sets", 50040, "float64", id="a pivot that runs out"),
+        pytest.param("diagonal/sets", 50045, "float32", id="a simplex that is tiny"),
+        pytest.param("nystrom/sets", 50039, "float32", id="rounding off the edge of a ball"),
+    ],
+)
+def test_rare_kinds_of_hard_problem_converge(path, seed, dtype):
+    judgement = run(path, seed, dtype)[3]
+    assert judgement.verdict == "converged"
     assert not judgement.understates

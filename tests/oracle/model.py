@@ -188,7 +188,7 @@ class Model:
         """The singular value below which columns count as differing only by their rounding."""
         if self.l1 or not isinstance(self.penalty, Box | None):
             return _LEAST_CUTOFF  # The penalty keeps the coefficients too small to exploit that.
-        return max(1e-11 if self.intercept else _LEAST_CUTOFF, 8 * np.finfo(self.X.dtype).eps)
+        return 1e-11 if self.intercept else _LEAST_CUTOFF
 
     def rounding_cost(self, w):
         """The rise in f if each term of each prediction errs by eps, all in one direction."""

@@ -42,8 +42,11 @@ class Piecewise(Smooth):
     def face(self, w: Array, grad: Array, diagonal: Array) -> Face:
         own, snapped = faces.orthant(w, self.pieces), self._snapped(w)
         held = (snapped != w) & (faces.least_subgradient(grad, snapped, self.pieces) == 0)
+        # Where Newton's step would pass a bound, the distance to that bound limits the gain.
+        slope = grad + own.slope
+        held |= xp.abs(slope) > diagonal * self._to_bound(w, slope)
         free = own.free & ~held
-        return Face(xp.where(free, grad + own.slope, grad), free)
+        return Face(xp.where(free, slope, grad), free)
 
     @light
     def subgradient(self, w: Array, face: Face, step: Any, gradient: Array) -> tuple[Array, Any]:
@@ -54,11 +57,14 @@ class Piecewise(Smooth):
         return faces.least_subgradient(grad, self._snapped(w), self.pieces), 0
 
     def gap_bound(self, w: Array, r: Array, curvature: Array, room: Array) -> Array:
-        l1, lower, upper = self.pieces
-        to_bound = xp.abs(r * xp.where(r > 0, w - lower, upper - w))
-        gains = xp.fmin(quadratic_gains(r, curvature), to_bound)
+        l1 = self.pieces.l1
+        gains = xp.fmin(quadratic_gains(r, curvature), xp.abs(r * self._to_bound(w, r)))
         ratio = xp.where(l1 > 0, xp.abs(r) / l1, 0).max()
         return either_bound(gains, l1 > 0, xp.abs(r * w), ratio, room)
+
+    def _to_bound(self, w: Array, slope: Array) -> Array:
+        """How far each coordinate can go downhill."""
+        return xp.where(slope > 0, w - self.pieces.lower, self.pieces.upper - w)
 
     def _snapped(self, w: Array) -> Array:
         """w on the breakpoints that it misses only by rounding, as a mean of iterates may."""

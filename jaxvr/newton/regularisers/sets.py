@@ -3,7 +3,6 @@
 import numpy as np
 from jax import Array
 
-from jaxvr.newton import faces
 from jaxvr.newton.regularisers.piecewise import Piecewise
 from jaxvr.newton.regularisers.proximal import Proximal
 from jaxvr.newton.regularisers.smooth import Face, Plane, Smooth, quadratic_gains
@@ -11,6 +10,8 @@ from jaxvr.penalties import Pieces
 from jaxvr.products import dot
 from jaxvr.staging import light, xp
 from jaxvr.tree import pytree
+
+_RIM = 1e-3  # A point so near the edge may be on it, but for its rounding to float32.
 
 
 @pytree
@@ -28,7 +29,7 @@ class Ball(Proximal):
         """The μ that leaves the least gradient; 0 if w is well inside."""
         normal = self.members * w
         best = -dot(grad, normal / diagonal) / dot(normal, normal / diagonal)
-        on_edge = dot(normal, normal) > self.size**2 * (1 - np.finfo(w.dtype).eps ** 0.4)
+        on_edge = dot(normal, normal) > self.size**2 * (1 - _RIM)
         return xp.where(on_edge & (best > 0), best, 0 * self.size)
 
     @light
@@ -70,14 +71,19 @@ class Simplex(Proximal):
         mu = ((xp.cumsum(amounts) - self.size) / xp.cumsum(softness[order])).max()
         excess = xp.maximum(levels - mu, 0)
         scores = xp.where(excess.any(), excess * softness * xp.sqrt(softness), levels)
-        return Plane(self.members, xp.arange(w.size).reshape(w.shape) == scores.argmax())
+        return self._plane(scores)
+
+    @light
+    def plane_at(self, w: Array, diagonal: Array) -> Plane:
+        """The same, where w is known to be near the minimum."""
+        return self._plane(xp.where(self.members > 0, w / xp.sqrt(diagonal), -np.inf))
 
     @light
     def face(self, w: Array, grad: Array, diagonal: Array) -> Face:
         plane = self.plane(w, grad, diagonal)
-        free = faces.orthant(w, self.bounds.pieces).free
+        reduced, free, *_ = self.bounds.face(w, plane.reduce(grad), diagonal)
         excess = xp.abs((self.size - dot(self.members, w)) * xp.where(plane.pivot, grad, 0).sum())
-        return Face(plane.reduce(grad), free & ~plane.pivot, None, excess, plane)
+        return Face(reduced, free & ~plane.pivot, None, excess, plane)
 
     @light
     def subgradient(
@@ -87,3 +93,7 @@ class Simplex(Proximal):
 
     def gap_bound(self, w: Array, r: Array, curvature: Array, room: Array) -> Array:
         return self.bounds.gap_bound(w, r, curvature, room)
+
+    def _plane(self, scores: Array) -> Plane:
+        places = xp.arange(self.members.size).reshape(self.members.shape)
+        return Plane(self.members, places == scores.argmax())

@@ -245,7 +245,9 @@ def each(function: Callable[[Any], T], inputs: Any) -> T:
     if count > 1 and not _eager.get():
         return lax.map(function, inputs)
     outputs = [function(jax.tree.map(operator.itemgetter(k), inputs)) for k in range(count)]
-    return jax.tree.map(lambda *parts: xp.stack(parts), *outputs)
+    return jax.tree.map(
+        lambda *parts: xp.stack(parts) if count > 1 else xp.asarray(parts[0])[None], *outputs
+    )
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> Any:

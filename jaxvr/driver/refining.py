@@ -2,7 +2,7 @@
 
 Columns such as times and row numbers can hide a gap from float32, or keep it from being bounded,
 even though float32 can hold the answer. So the run goes on with a float64 copy of the data, and its
-answer is rounded and then certified.
+answer is rounded. What rounding costs is measured, and added to that run's bound.
 """
 
 from typing import Any
@@ -27,46 +27,46 @@ _WORST_ROUNDING = 24  # Errors that all fall one way cost so many times what ran
 
 def refined(task: Task, stepper: Any, run: Run) -> Run:
     """The run with a better last point and bound, if float32 fell short. It is eager."""
-    old, doubted = run.state, run.coarse and run.code == Status.converged
+    old, doubted = run.state, run.coarse & (run.code == Status.converged)
     is_due = stepper.refines and (doubted or run.code == Status.stalled)
     if not (is_due and _can_widen(task.problem, old.params)):
         return run
     tol = stopping.default_tol(old.params) if task.tol is None else float(task.tol)
     with jax.enable_x64(True):
-        problem, init = (
-            jax.device_put(with_floats(task.problem, np.float64)),
-            with_floats(old.params, np.float64),
-        )
-        if not problem.computes_in_float64(init):
+        problem = jax.device_put(with_floats(task.problem, np.float64))
+        if not problem.computes_in_float64(with_floats(old.params, np.float64)):
             return run
         wide = Task(problem, task.method, _AIM * tol, None, None, _MOST_EPOCHS)
-        wide_stepper = bind(task.method, problem, init)
+        params, residual, spent = _finished(wide, old, doubted)
 
-        def solved(task: Task, init: PyTree) -> State:
-            init, null = with_floats(init, np.float64), old.monitor.null_value
-            first = loop.start(task, wide_stepper, init, old.key, null_value=null)
-            return loop.advance(task, wide_stepper, first).state
-
-        def value(params: PyTree) -> float:
-            return wide_stepper.value_at(with_floats(params, np.float64))[0]
-
-        found = solved(wide, init)
-        rounded = with_floats(found.params, np.float32)
-        gain = value(old.params) - value(rounded)
-        # Huge coefficients can fit the rounding of two equal columns, but float32 cannot use them.
-        cost = _WORST_ROUNDING * _SINGLE_PER_DOUBLE**2 * wide_stepper.report(found.method).rounding
-        params = rounded if gain > doubted * cost else old.params
-        checked = solved(tree.replace(wide, tol=tol, max_epochs=0), params)
-
-    new, spent = stepper.init(params, old.key), np.float32(found.passes + checked.passes)
-    report, residual = stepper.report(new), np.float32(checked.monitor.residual)
-    passes = old.passes + spent
+    new, passes = stepper.init(params, old.key), old.passes + spent
+    report = stepper.report(new)
     monitor = tree.replace(
         old.monitor, value=report.value, residual=residual, passes=passes - report.passes
     )
-    changes = {"params": params, "passes": passes, "converged": checked.converged}
+    changes = {"params": params, "passes": passes, "converged": residual <= tol}
     state = tree.replace(old, method=new, monitor=monitor, **changes)
     return loop.with_last_state(task, stepper, run, state)
+
+
+def _finished(wide: Task, old: State, doubted: bool) -> tuple[PyTree, Any, Any]:
+    """The better of the old answer and the rounded one of float64; its residual; the passes."""
+    init = with_floats(old.params, np.float64)
+    stepper = bind(wide.method, wide.problem, init)
+    first = loop.start(wide, stepper, init, old.key, null_value=old.monitor.null_value)
+    found = loop.advance(wide, stepper, first).state
+    best, rounded = stepper.report(found.method), with_floats(found.params, np.float32)
+    before = first.state.monitor.value
+    after = stepper.report(stepper.init(with_floats(rounded, np.float64), old.key)).value
+
+    # Huge coefficients can fit the rounding of two equal columns, but float32 cannot use them.
+    cost = doubted * _WORST_ROUNDING * _SINGLE_PER_DOUBLE**2 * best.rounding
+    params, value = (rounded, after) if before - after > cost else (old.params, before)
+    excess = max(value - best.value, 0) + 2 * best.noise
+    gain = max(found.monitor.null_value - best.value, 0)
+    is_null = excess + gain <= old.monitor.resolution
+    residual = found.monitor.residual + (0 if is_null else excess / gain)
+    return params, np.float32(residual), np.float32(found.passes + 1)
 
 
 def _can_widen(problem: Any, params: PyTree) -> bool:

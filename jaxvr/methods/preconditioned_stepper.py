@@ -212,9 +212,14 @@ class PreconditionedStepper(Stepper):
             return certificate.certify_by_sample(objective, point, P, request._replace(products=15))
 
         # Sparse rows are quicker to read in full than to gather.
-        if not (plan.sample and plan.is_factored and plan.is_whole) or objective.shape.is_sparse:
-            return by_all_rows()
-        return staging.cond(~is_quick, by_all_rows, staging.cond(is_quick, by_sample, gap))
+        samples = (
+            plan.sample and plan.is_factored and plan.is_whole and not objective.shape.is_sparse
+        )
+        # A fast run soon gets there by the duality gap, so a finite sum's programs go uncompiled.
+        waits = is_quick & plan.awaits_duality_gap & xp.all(objective.regulariser.l2 > 0)
+        if samples:
+            gap = staging.cond(is_quick & ~waits, by_sample, gap)
+        return staging.cond(~is_quick | ~(waits | bool(samples)), by_all_rows, gap)
 
     def _null_point(self) -> Point:
         baseline = self.objective.baseline

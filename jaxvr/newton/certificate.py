@@ -138,7 +138,9 @@ def _bound(
     blind = (flattest < objective.eps) & objective.is_single
     blind |= objective.is_blurred(point, diagonal)
     upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
-    coarse = (deflated | concave) & objective.is_single
+    is_doubtful = deflated & objective.is_single
+    coarse = staging.cond(is_doubtful, lambda: objective.has_weak_l2(diagonal), is_doubtful)
+    coarse |= concave & objective.is_single
     return Gap(decrease, upper, solution.products + passes, blind, coarse), rows, escapes
 
 

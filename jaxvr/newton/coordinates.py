@@ -25,6 +25,8 @@ class PytreeCoordinates:
     structure: Any = static()
     leaves: tuple[jax.ShapeDtypeStruct, ...] = static()
 
+    first = 0  # No coordinate is known to be an intercept.
+
     @staticmethod
     def of(params: PyTree) -> "PytreeCoordinates":
         leaves, structure = jax.tree.flatten(params)

@@ -1,17 +1,14 @@
-"""Cholesky factors of stacked matrices, which rounding may have left indefinite, whole or in part.
+"""Cholesky factors, whole or in part, of matrices that rounding may have left indefinite."""
 
-The stages hold nothing but the library's routines, since each further kernel takes time to compile.
-"""
-
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxvr import staging
-from jaxvr.staging import light, stage, xp
+from jaxvr.newton import lapack
+from jaxvr.staging import light, xp
 
 _COMPACT_FROM = 300  # A smaller matrix is as quick to factor whole as in part.
 _SHARES = (0.25, 0.6)  # A part may hold these shares of the coordinates.
@@ -30,8 +27,8 @@ def factor(matrices: Array, ridge: Any) -> Factor:
 
     def attempt(ridge: Array) -> tuple[Factor, Array]:
         scaled, scale = _scaled(matrices, ridge)
-        upper, corners = _cholesky(scaled)
-        return Factor(upper, scale, ridge), xp.isnan(corners) & (ridge < 1e12)
+        upper, failed = lapack.cholesky(scaled)
+        return Factor(upper, scale, ridge), failed & (ridge < 1e12)
 
     def retry(carry: tuple[Factor, Array]) -> tuple[Factor, Array]:
         return attempt(xp.where(carry[1], 10 * carry[0].ridge, carry[0].ridge))
@@ -43,7 +40,7 @@ def factor(matrices: Array, ridge: Any) -> Factor:
 def inverse_root(matrices: Array, ridge: Any) -> tuple[Array, Array, Array]:
     """R with RRᵀ about the inverse; the ridge; and whether that outweighs any true curvature."""
     upper, scale, ridge = factor(matrices, ridge)
-    root, damped = _unscaled(_inverse(upper), scale, ridge)
+    root, damped = _unscaled(lapack.inverse(upper), scale, ridge)
     return root, ridge, damped
 
 
@@ -54,7 +51,7 @@ def solve_free(matrices: Array, free: Array, right: Array) -> Array:
         blocks, chosen = free_blocks(matrices, free, size)
         upper, scale, _ = factor(blocks, np.finfo(right.dtype).eps)
         rows = xp.arange(len(chosen))[:, None]
-        solution = scale * _solve(upper, scale * right[rows, chosen])
+        solution = scale * lapack.solve(upper, scale * right[rows, chosen])
         return staging.write(xp.zeros_like(right), (rows, chosen), solution)
 
     return by_free_count(free, solve, right)
@@ -101,25 +98,3 @@ def _scaled(matrices: Array, ridge: Array) -> tuple[Array, Array]:
 @light
 def _unscaled(root: Array, scale: Array, ridge: Array) -> tuple[Array, Array]:
     return scale[:, :, None] * root, ~(ridge * (root**2).sum(axis=2).max(axis=1) < 0.01)
-
-
-# LAPACK stores matrices by columns, so these transposes copy nothing.
-_triangular_solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
-
-
-@stage
-def _cholesky(matrices: Array) -> tuple[Array, Array]:
-    lower = lax.linalg.cholesky(matrices.mT, symmetrize_input=False)
-    return lower.mT, lower[:, -1, -1]
-
-
-@stage
-def _inverse(upper: Array) -> Array:
-    identity = xp.broadcast_to(xp.eye(upper.shape[1], dtype=upper.dtype), upper.shape)
-    return _triangular_solve(upper.mT, identity).mT
-
-
-@stage
-def _solve(upper: Array, right: Array) -> Array:
-    half = _triangular_solve(upper.mT, right[..., None])
-    return _triangular_solve(upper.mT, half, transpose_a=True)[..., 0]

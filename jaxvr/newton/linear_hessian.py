@@ -9,16 +9,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxvr import staging, tree
+from jaxvr.newton import lapack
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.vectors import add, of_means, with_l2
 from jaxvr.problems.linear import LinearModel
-from jaxvr.products import column_products, row_products
+from jaxvr.products import column_products
 from jaxvr.sampling import Batch, take
 from jaxvr.staging import OnDevice, light, stage, xp
 from jaxvr.tree import pytree, static
 
-_IN_CACHE = 2**20  # A sample with more entries is gathered and multiplied out in parts,
-_GRAM_ROWS = 2048  # of at least so many rows.
+_IN_CACHE = 2**19  # A Gram matrix is multiplied out in parts of about so many entries,
+_GRAM_ROWS = 2048  # and of at least so many rows.
+_LARGE_GRAM = 2**27  # So many multiplications are worth a few programs of their own.
 _LEAST_CURVATURE = 1e-12  # In a diagonal, a row counts for at least this share of the mean.
 _KERNEL_BLOCK = 2048  # So many columns are scaled at a time, so that X is not copied.
 
@@ -138,13 +140,21 @@ class LinearHessian(Hessian):
         return with_l2(self.diagonal(None, None)[0], self.l2)
 
     def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
-        if batch is None:
-            return _sum_of_squares(self.design.to_dense(), curvatures, dtype)
-        design, rows = self.design, batch.rows
-        weights = take(curvatures, rows) * batch.shares(len(curvatures))
-        if design.model.streams and len(rows) < len(curvatures):  # The sample stays in memory.
-            design, rows = design.subset(Batch(rows)), jnp.arange(len(rows))
-        return _gram_of_rows(design, rows, weights, dtype)
+        design, n = self.design, len(curvatures)
+        if design.model.streams and batch is not None and len(batch.rows) < n:
+            # The sample stays in memory.
+            curvatures = take(curvatures, batch.rows) * batch.shares(n)
+            design, batch = design.subset(Batch(batch.rows)), None
+        size, dim = len(curvatures if batch is None else batch.rows), self.l2.shape[1]
+        count = max(1, size // max(_GRAM_ROWS, _IN_CACHE // dim))
+        rows, roots, total = _in_parts(curvatures, batch, count)
+        part = functools.partial(_scaled_rows, design, rows, roots, dtype=dtype)
+        return _scaled_up(lapack.sum_of_products(part, count), total)
+
+    def is_large(self, batch: Batch | None) -> bool:
+        model, dim = self.design.model, self.l2.shape[1]
+        size = model.n if batch is None else batch.rows.shape[-1]
+        return dim >= 100 and size * dim**2 >= _LARGE_GRAM and not model.streams
 
     def whole(self, observed: bool) -> Array:
         model, loss = self.design.model, self.design.model.row_loss
@@ -197,47 +207,55 @@ class LinearHessian(Hessian):
             rows = jnp.where(column[None] > 0, rows - centre[None], 1)
         rows = model.drop_unweighted(rows)
         if not model.outputs:
-            return _sum_of_squares(rows, self.curvatures()[0], X.dtype)
+            return _sum_of_squares(rows, self.curvatures()[0])
         within = column_products(rows * jnp.sqrt(self.curvatures()).T[:, output])
         coupled = rows * model.row_loss.coupling(self.rows.z, model.y)[:, output]
-        across = _sum_of_squares(coupled, model.row_weights(X.dtype) / model.n, X.dtype)
+        across = _sum_of_squares(coupled, model.row_weights(X.dtype) / model.n)
         return jnp.where(output[:, None] == output[None], within, -across)
 
-    def kernel(self, scale: Array) -> Array:
-        """The n × n products of the rows, with each column's terms times its `scale`."""
-        model, centre = self.design.model, self.design.centre
-        X = model.X.to_dense()
-        (n, d), of_intercept = X.shape, 0 if centre is None else scale[0]
-        width, scale = -(-d // -(-d // _KERNEL_BLOCK)), scale[-d:]
-        centre = jnp.zeros(d, X.dtype) if centre is None else centre
-
-        def add_block(k: Array, total: Array) -> Array:
-            first = jnp.minimum(k * width, d - width)  # The last block overlaps the one before.
-            block, mean, factor = (
-                lax.dynamic_slice_in_dim(a, first, width, -1) for a in (X, centre, scale)
-            )
-            factor = jnp.where(first + jnp.arange(width) >= k * width, factor, 0)
-            block = model.drop_unweighted((block - mean[None]) * jnp.sqrt(factor)[None])
-            return total + row_products(block)
-
-        return lax.fori_loop(0, -(-d // width), add_block, jnp.full((n, n), of_intercept, X.dtype))
+    def kernel(self, ridge: Array) -> Array:
+        """The n × n products of the rows, with each column's terms divided by its `ridge`."""
+        count = -(-self.design.model.X.shape[1] // _KERNEL_BLOCK)
+        part = functools.partial(_scaled_columns, self.design, ridge, count=count)
+        products = lapack.sum_of_products(part, count, of_rows=True)
+        return products if self.design.centre is None else products + 1 / ridge[0, 0]
 
 
-@functools.partial(stage, static_argnums=3)
-def _gram_of_rows(design: Design, rows: Array, weights: Array, dtype: Any) -> Array:
-    def of_part(rows: Array, weights: Array) -> Array:
-        return _sum_of_squares(design.subset(Batch(rows)).to_dense(), weights, dtype)
+@functools.partial(light, static_argnums=2)
+def _in_parts(curvatures: Array, batch: Batch | None, count: int) -> tuple[Any, Array, Array]:
+    """The rows in equal parts; the roots of their shares of the weight; and its total."""
+    rows = xp.arange(len(curvatures), dtype=xp.int32) if batch is None else batch.rows
+    weights = curvatures if batch is None else curvatures[rows] * batch.shares(len(curvatures))
+    total = xp.maximum(weights.sum(), np.finfo(weights.dtype).tiny)  # float32 has little range.
+    roots = xp.pad(xp.sqrt(weights / total), (0, -len(rows) % count)).reshape(count, -1)
+    if batch is None and count == 1:
+        return None, roots, total
+    return xp.pad(rows, (0, -len(rows) % count), "edge").reshape(count, -1), roots, total
 
-    size, dim = len(rows), design.model.X.shape[1] + (design.centre is not None)
-    if size * dim <= _IN_CACHE or size <= 2 * _GRAM_ROWS:
-        return of_part(rows, weights)
-    count = size // max(_GRAM_ROWS, _IN_CACHE // (8 * dim))
-    rows, weights = jnp.pad(rows, (0, -size % count), "edge"), jnp.pad(weights, (0, -size % count))
-    parts, zeros = (
-        (rows.reshape(count, -1), weights.reshape(count, -1)),
-        jnp.zeros((dim, dim), weights.dtype),
+
+@functools.partial(stage, static_argnames="dtype")
+def _scaled_rows(design: Design, rows: Any, roots: Array, k: Any, dtype: Any) -> Array:
+    part = design if rows is None else design.subset(Batch(take(rows, k)))
+    return (take(roots, k)[:, None] * part.to_dense()).astype(dtype)
+
+
+@light
+def _scaled_up(products: Array, total: Array) -> Array:
+    return products.astype(total.dtype) * total
+
+
+@functools.partial(stage, static_argnames="count")
+def _scaled_columns(design: Design, ridge: Array, k: Any, count: int) -> Array:
+    X = design.model.X.to_dense()
+    d = X.shape[1]
+    width = -(-d // count)
+    first = jnp.minimum(k * width, d - width)  # The last block overlaps the one before.
+    centre = jnp.zeros(d, X.dtype) if design.centre is None else design.centre
+    block, mean, factor = (
+        lax.dynamic_slice_in_dim(a, first, width, -1) for a in (X, centre, 1 / ridge[0, -d:])
     )
-    return lax.scan(lambda total, part: (total + of_part(*part), None), zeros, parts)[0]
+    factor = jnp.where(first + jnp.arange(width) >= k * width, factor, 0)
+    return design.model.drop_unweighted((block - mean[None]) * jnp.sqrt(factor)[None])
 
 
 @stage
@@ -270,10 +288,6 @@ def _fill(diagonal: Array, missing: Array, typical: Array, evenly: Array) -> Arr
     return xp.where(missing, xp.where(typical > 0, typical, evenly[0].sum()), diagonal)
 
 
-def _sum_of_squares(rows: Array, weights: Array, dtype: Any) -> Array:
-    """Σᵢ weightᵢ·xᵢxᵢᵀ, multiplied out in `dtype`."""
-    if dtype == rows.dtype:
-        return column_products(jnp.sqrt(weights)[:, None] * rows)
-    total = jnp.maximum(weights.sum(), jnp.finfo(weights.dtype).tiny)  # float32 has little range.
-    rows = (jnp.sqrt(weights / total)[:, None] * rows).astype(dtype)
-    return column_products(rows).astype(weights.dtype) * total
+def _sum_of_squares(rows: Array, weights: Array) -> Array:
+    """Σᵢ weightᵢ·xᵢxᵢᵀ."""
+    return column_products(jnp.sqrt(weights)[:, None] * rows)

@@ -165,7 +165,7 @@ class LinearObjective(Objective):
 
     def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
         # Reading the data is worth it only if some coefficient has no l2 to speak of.
-        matters = _has_weak_l2(self.regulariser, diagonal, self.eps, self.coordinates.first)
+        matters = self.has_weak_l2(diagonal)
         # A small problem has compiled its Gram matrix already, so l2 = 0 needs no new program.
         by_gram = self.shape.has_small_gram and self.shape.outputs == 1 and not self.shape.streamed
         measure = gram_diagonal if by_gram else LinearHessian.own_diagonal
@@ -274,15 +274,6 @@ def _sample(hessian: LinearHessian, batch: Batch) -> LinearHessian:
 def _separates(design: Design, rows: Predictions) -> Array:
     model = design.model
     return ~model.drop_unweighted(~model.row_loss.separates(rows.z, model.y)).any()
-
-
-@light
-def _has_weak_l2(
-    regulariser: regularisers.Smooth, diagonal: Array, eps: float, first: int
-) -> Array:
-    l2 = regulariser.l2
-    weak = regulariser.unpenalised | ((l2 > 0) & (l2 < eps * diagonal))
-    return (weak & (xp.arange(l2.shape[1]) >= first)[None]).any()
 
 
 @light

@@ -92,6 +92,10 @@ class Hessian(OnDevice, abc.ABC):
     def gram(self, curvatures: Array, batch: Batch | None, dtype: Any) -> Array:
         """Σᵢ curvatureᵢ·Aᵢ, or its unbiased estimate from a batch, multiplied out in `dtype`."""
 
+    def is_large(self, batch: Batch | None) -> bool:
+        """Whether `gram` is best divided into stages of its own."""
+        return False
+
     @abc.abstractmethod
     def times(self, curvatures: Array, vectors: Array) -> Array:
         """Σᵢ curvatureᵢ·Aᵢ times each row of `vectors`."""
@@ -181,6 +185,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def scores(self, point: Point, rows: Array) -> Array:
         """Each of these rows' part in the loss's gradient, flattened."""
+
+    def has_weak_l2(self, diagonal: Array) -> Array:
+        """Whether anything but a linear model's intercept has no l2 to speak of."""
+        return self.regulariser.is_weak(diagonal, self.eps, self.coordinates.first)
 
     def current_diagonal(self, hessian: Any, diagonal: Array) -> Array:
         """The Hessian's diagonal, where a bound may rest on it; `diagonal` is an earlier one."""

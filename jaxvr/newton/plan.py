@@ -13,6 +13,7 @@ _MOST_SAMPLED = 2**22
 _SMALL_GRAM = 2**25  # So many multiplications take about a millisecond.
 _ACCELERATED_GRAM = 2**35  # A GPU takes about as long for these.
 _PRODUCTS_PER_READ = 32  # A matrix product does so many operations while one entry is read.
+_CHEAP_PASS = 2**23  # A few passes over so many entries take far less time than compiling does.
 _AMPLE_SAMPLE = 64  # With so many rows for each coordinate, an even sample is nearly exact.
 _SMALL_SAMPLE = 16  # With fewer, inner steps gain more by correcting P than they cost.
 _WORTH_DEFERRING = 16  # A preconditioner that costs more passes waits until a diagonal proves slow.
@@ -38,6 +39,11 @@ class Shape(NamedTuple):
     def has_small_gram(self) -> bool:
         return self.n * (self.outputs * self.dim) ** 2 <= _SMALL_GRAM
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether one exact Hessian, which lasts to the end, saves more passes than it costs."""
+        return self.quadratic and self.layout == "dense" and 200 <= self.dim <= _ALWAYS_FACTOR
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -58,6 +64,7 @@ class Plan:
       deferred: whether P starts as the Hessian's diagonal, and is built only if that proves slow.
       batches: the number and size of an epoch's batches, or None for one step on all rows.
       working_sets: the sizes of working set on which a sparse solution is sought.
+      awaits_duality_gap: whether a fast run with l2 everywhere goes on until that bound suffices.
     """
 
     rows: int
@@ -73,6 +80,7 @@ class Plan:
     deferred: bool
     batches: tuple[int, int] | None
     working_sets: tuple[int, ...]
+    awaits_duality_gap: bool
 
     @property
     def is_factored(self) -> bool:
@@ -132,6 +140,7 @@ def choose(
     cost = 1 + work / (entries * outputs**0.5 + 2e5)
     deferred = cost > _WORTH_DEFERRING and (step == "smooth" or kind == "nystrom")
     deferred &= preconditioner is None and not separate and (blocks != "joint" or outputs == 1)
+    deferred &= not shape.is_direct
 
     size = batch_size or max(256, n // (16 if accelerator else 1024), dim * max(3, outputs // 4))
     pays = kind == "sampled" and not deferred and layout != "sparse" and n >= max(4 * size, 4000)
@@ -156,6 +165,7 @@ def choose(
         deferred=deferred,
         batches=batches,
         working_sets=(),
+        awaits_duality_gap=layout == "general" and n * dim <= _CHEAP_PASS and not streamed,
     )
     if step == "piecewise" and layout == "dense" and not (plan.is_factored or batches):
         plan = dataclasses.replace(plan, working_sets=_working_sets(shape))
@@ -174,6 +184,7 @@ def _preconditioner(shape: Shape, step: str, accelerator: bool) -> str:
     small |= (
         accelerator and layout == "dense" and n * outputs * dim * max(dim, 256) <= _ACCELERATED_GRAM
     )
+    small |= shape.is_direct
     small &= not streamed
     return "cholesky" if n <= 2 * max(8 * dim, 2000) or small else "sampled"
 

@@ -91,12 +91,18 @@ def test_a_start_and_an_end_fit_as_well_as_their_difference():
     assert abs(pair.value(pair.minimise()) - plain.value(plain.minimise())) < 1e-16
 
 
-def test_a_small_singular_value_counts_unless_it_is_only_rounding():
+def test_a_small_singular_value_counts_even_if_it_is_only_rounding():
     m = model("least_squares", l2=0.0, dtype=np.float32)
     coef, intercept = replace(m, X=m.X[:, 1:]).solution()
     without, column = jaxvr.LinearParams(np.append(0, coef), intercept), m.X[:, 0].copy()
-    m.X[:, 0] = np.float32(0.7) * m.X[:, 1]
+    m.X[:, 0] = np.float32(0.5) * m.X[:, 1]
     assert m.relative_gap(without) < 1e-6
+    m.X[:, 0] = np.float32(0.7) * m.X[:, 1]
+    rounding = replace(
+        m, X=np.column_stack([m.X[:, 0] - 0.7 * m.X[:, 1].astype(float), m.X[:, 1:]])
+    )
+    assert m.relative_gap(without) == pytest.approx(rounding.relative_gap(without), rel=1e-3)
+    assert m.relative_gap(without) > 1e-6
     m.X[:, 0] = m.X[:, 1] + 1e-6 * column
     assert m.relative_gap(without) > 1e-3
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxvr import staging, tree
-from jaxvr.newton import factoring
+from jaxvr.newton import factoring, lapack
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
 from jaxvr.newton.preconditioners.base import Preconditioner
@@ -94,7 +94,8 @@ class Cholesky(Preconditioner, in_stages=True):
 
     def _factored(self, hessian: Hessian, batches: Batch | None, dtype: np.dtype) -> tuple:
         shape, eps = self.matrix.shape, self.diagonal.dtype.type(np.finfo(dtype).eps)
-        gram = _gram(hessian, batches, shape[:2], dtype)
+        in_stages = lapack.is_on_host() and shape[1] == 1 and hessian.is_large(batches)
+        gram = (_gram if in_stages else _compiled_gram)(hessian, batches, shape[:2], dtype)
         seen = _diagonal(gram, self.diagonal.shape)
         filled, unseen = hessian.filled(seen, complete=batches is None)
         matrix, diagonal = _with_l2(gram, filled, hessian.l2)
@@ -106,17 +107,19 @@ class Cholesky(Preconditioner, in_stages=True):
 
 def gram_diagonal(hessian: Hessian) -> Array:
     """The diagonal of one output's Hessian, from the program that builds an exact P."""
-    gram = _gram(hessian, None, (1, 1), hessian.l2.dtype)
+    gram = _compiled_gram(hessian, None, (1, 1), hessian.l2.dtype)
     return with_l2(hessian.filled(_diagonal(gram, (1, -1)), complete=True)[0], hessian.l2)
 
 
-@functools.partial(stage, static_argnums=(2, 3))
 def _gram(hessian: Any, batches: Batch | None, shape: tuple[int, ...], dtype: Any) -> Array:
     """The loss's Hessian, in so many blocks of so many outputs."""
     if shape[1] > 1:
         return hessian.submatrix(jnp.arange(shape[1] * hessian.l2.shape[1]))[None]
     inputs = per_block(hessian.curvatures(), shape[0]), batches
     return staging.each(lambda block: hessian.gram(*block, dtype), inputs)
+
+
+_compiled_gram = stage(_gram, static_argnums=(2, 3))
 
 
 @functools.partial(light, static_argnums=1)

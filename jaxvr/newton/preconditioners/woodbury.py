@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxvr import staging
-from jaxvr.newton import factoring
+from jaxvr.newton import factoring, lapack
 from jaxvr.newton.linear_hessian import LinearHessian
 from jaxvr.newton.plan import Plan
 from jaxvr.newton.preconditioners.base import Preconditioner
@@ -53,9 +53,12 @@ class Woodbury(Preconditioner, in_stages=True):
         return (v - hessian.design.rmatvec(matmul(self.root, rows))) / self.ridge
 
 
-@stage
 def _kernel(hessian: LinearHessian, ridge: Array) -> Array:
-    return hessian.kernel(1 / ridge[0])
+    in_stages = lapack.is_on_host() and hessian.is_large(None)
+    return staging.place(hessian.kernel(ridge)) if in_stages else _compiled_kernel(hessian, ridge)
+
+
+_compiled_kernel = stage(LinearHessian.kernel)
 
 
 @light

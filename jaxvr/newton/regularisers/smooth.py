@@ -74,6 +74,12 @@ class Smooth:
         is_faint = self.steepest < slope * xp.sqrt(diagonal)
         return xp.where(is_faint, self.steepest * xp.abs(w), 0).sum()
 
+    @light
+    def is_weak(self, diagonal: Array, eps: float, first: int) -> Array:
+        """Whether any coordinate from `first` on has no penalty, or an l2 that rounding hides."""
+        weak = self.unpenalised | ((self.l2 > 0) & (self.l2 < eps * diagonal))
+        return (weak & (xp.arange(self.l2.shape[1]) >= first)[None]).any()
+
     def rise(self, old: Array, new: Array) -> Any:
         """The change in `value`."""
         return self.value(new) - self.value(old)

@@ -5,6 +5,7 @@ counts the float32 problems whose minimiser, rounded to float32, has a relative 
 """
 
 import argparse
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -49,6 +50,11 @@ def check(path, seed, dtype, verbose, max_epochs, loss=None):
     return Outcome(judgement, int(result.epochs))
 
 
+def seeds_for(path, first, count, most_classes):
+    seeds = (s for s in itertools.count(first) if path_family(path, s).classes <= most_classes)
+    return list(itertools.islice(seeds, count))
+
+
 def summarise(outcomes, dtype):
     judgements, epochs = zip(*outcomes, strict=True)
     counts = [sum(j.verdict == verdict for j in judgements) for verdict in VERDICTS]
@@ -65,6 +71,7 @@ def main():
     precisions = ["float64", "float32"]
     parser.add_argument("--each", type=int, default=200, help="problems per path and precision")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--most-classes", type=int, default=100, help="skip seeds that draw more")
     parser.add_argument("--max-epochs", type=int, default=500)
     parser.add_argument("--dtype", nargs="+", default=precisions, choices=precisions)
     parser.add_argument("--paths", nargs="+", help="such as nystrom/groups, nystrom or groups")
@@ -75,12 +82,12 @@ def main():
     if unknown := set(args.paths or ()).difference(*names.values()):
         parser.error(f"no path is called {', '.join(unknown)}; choose from {', '.join(PATHS)}")
     paths = [path for path in PATHS if names[path] & set(args.paths or PATHS)]
-    seeds = range(args.first_seed, args.first_seed + args.each)
 
     rows = []
     for dtype in args.dtype:
         everything = []
         for path in paths:
+            seeds = seeds_for(path, args.first_seed, args.each, args.most_classes)
             outcomes = [
                 check(path, seed, dtype, args.verbose, args.max_epochs, args.loss) for seed in seeds
             ]

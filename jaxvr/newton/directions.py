@@ -31,6 +31,7 @@ from jaxvr.staging import light, select, xp
 
 _FISTA_WORK = 5e8  # FISTA on a factored P reads at most so many of its entries.
 _EXACT_ROUNDS = 20  # An active-set method on the exact Hessian takes at most so many.
+_GROUP_ROUNDS = 4
 
 
 class Effort(NamedTuple):
@@ -134,14 +135,28 @@ def by_prox(epoch: Epoch) -> Proposal:
 def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     """Newton's step in the groups that are not 0, where their norms are smooth."""
     w, grad, regulariser = epoch.point.w, epoch.point.grad, epoch.regulariser
-    step, products = epoch.newton_step(regulariser.face(w, grad, epoch.diagonal), effort)
+    face = regulariser.face(w, grad, epoch.diagonal)
 
-    # Stopping groups at 0 finds them quickly, but may undo moves that cancel each other.
-    stopped = epoch.towards(regulariser.on_face(w, step))
-    end, curvature = regulariser.along(w, grad, step, epoch.hessian.product(step))
-    straight, image = epoch.towards(end), epoch.hessian.product(stopped.direction)
-    stops = stopped.slope + vectors.dot(stopped.direction, image) / 2
-    return select(stops < straight.slope + curvature / 2, stopped, straight), products + 2
+    def attempt(carry: tuple) -> tuple:
+        best, least, free, products, count, _ = carry
+        step, more = epoch.newton_step(face._replace(free=free), effort)
+        # Stopping groups at 0 finds them quickly, but may undo moves that cancel each other.
+        stopped = epoch.towards(regulariser.on_face(w, step))
+        end, curvature = regulariser.along(w, grad, step, epoch.hessian.product(step))
+        straight, image = epoch.towards(end), epoch.hessian.product(stopped.direction)
+        for line, curved in (stopped, vectors.dot(stopped.direction, image)), (straight, curvature):
+            change = line.slope + curved / 2
+            best, least = select(change < least, (line, change), (best, least))
+
+        # Those that reach 0 almost at once spoil the step for the rest, which try again alone.
+        free, has_shrunk = _still_free(free, w, regulariser.on_face(w, vectors.add(0, step, 0.1)))
+        is_spoilt = has_shrunk & (least > 0.02 * vectors.dot(face.gradient, step))
+        return best, least, free, products + more + 2, count + 1, is_spoilt
+
+    zero = xp.zeros((), w.dtype)
+    first = (epoch.towards(w), zero, face.free, zero, zero, zero == 0)
+    last = staging.while_loop(lambda c: c[5] & (c[4] < _GROUP_ROUNDS), attempt, first)
+    return last[0], last[3]
 
 
 def exact_prox(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
@@ -289,6 +304,13 @@ def _opened_face(problem: Subproblem) -> tuple[faces.Orthant, Array]:
 def _jacobi_point(problem: Subproblem) -> Array:
     face, least = _opened_face(problem)
     return face.clip(problem.start - least / problem.diagonal)
+
+
+@light
+def _still_free(free: Array, w: Array, moved: Array) -> tuple[Array, Array]:
+    """The free coordinates that a move does not bring to 0, and whether it brings any."""
+    stopped = free & (moved == 0) & (w != 0)
+    return free & ~stopped, stopped.any()
 
 
 @light

@@ -114,6 +114,8 @@ def test_what_float32_cannot_see_is_not_misjudged(path, seed):
     [
         pytest.param("nystrom/smooth", 50037, "float64", id="a column whose curvature vanishes"),
         pytest.param("cholesky/smooth", 50030, "float64", id="an identifier in a finite sum"),
+        pytest.param("nystrom/smooth", 61020, "float64", id="a step that is far too long"),
+        pytest.param("nystrom/groups", 61016, "float64", id="groups that block Newton's step"),
         pytest.param("nystrom/sets", 50040, "float64", id="a pivot that runs out"),
         pytest.param("diagonal/sets", 50045, "float32", id="a simplex that is tiny"),
         pytest.param("nystrom/sets", 50039, "float32", id="rounding off the edge of a ball"),

@@ -118,7 +118,7 @@ def test(
     guessed &= (bound > target) & (estimate > 0)
     shown = xp.where(guessed, xp.fmin(upper, xp.fmax(estimate, gap.lower)), upper)
     residual = _residual(report, monitor, gap.lower, shown)
-    missed = due & ~closing & (estimate > 0)
+    missed = due & ~closing & (estimate > 0) & (gap.passes + gap.lower > 0)
     factor = xp.where(missed, xp.minimum(xp.fmax(gap.lower / estimate, 4), 1e4), 1)
     monitor = tree.replace(
         monitor,

@@ -110,7 +110,9 @@ class PreconditionedStepper(Stepper):
     def report(self, state: PreconditionedState) -> Report:
         objective, point, P = self.objective, state.point, state.preconditioner
         room, ready = objective.room(point.value), state.progress.has_preconditioner
-        norm, gap, rounding = _first_order(objective, point, staging.fetch(P.diagonal))
+        diagonal = staging.fetch(P.diagonal)
+        norm, gap, rounding = _first_order(objective, point, diagonal)
+        margin = select(ready, objective.with_blur(point, diagonal).margin, point.margin)
 
         def in_metric() -> Array:
             return xp.abs(
@@ -124,7 +126,7 @@ class PreconditionedStepper(Stepper):
         null = objective.baseline.value if objective.baseline else room
         finer = select(objective.may_separate & (room < 1e-3 * null), room + xp.inf, room)
         rest = room, norm, gap, rounding, state.passes, 0 * state.passes, finer
-        return Report(state.params, point.value, point.noise, point.margin, *rest)
+        return Report(state.params, point.value, point.noise, margin, *rest)
 
     def export(self, state: PreconditionedState) -> PreconditionedState:
         if self._padded == self.objective.sizes:

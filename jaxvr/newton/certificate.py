@@ -17,13 +17,14 @@ from jaxvr.newton.conjugate_gradients import Iterate, Quadratic, Solution
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.newton.regularisers import Face, Smooth
-from jaxvr.newton.vectors import masked, squared_norm
+from jaxvr.newton.vectors import add, masked, squared_norm
 from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
 MOST_PRODUCTS = 2000
 _MOST_RELAXATIONS = 6
 _MOST_PHASES = 6
+_FAR_OUT = 28  # At such a margin an example's loss is about 1e-11.
 
 
 class Gap(NamedTuple):
@@ -57,7 +58,8 @@ def certify(
         relaxed, old, count, _ = carry
         dropped, hessian = xp.abs(point.value - relaxed.value), objective.hessian(relaxed)
         less = request._replace(target=request.target - dropped)
-        gap, rows, escapes = _bound(objective, relaxed, hessian, preconditioner, less, None)
+        known = objective, relaxed, hessian, preconditioner
+        gap, rows, escapes = _bound(*known, less, None, count == 0)
         # An example on its way to infinity lends H a curvature that will not last, and so can hide
         # any gap. Then bound the gap of the problem without it, and add what it still costs.
         relaxed = staging.cond(escapes, lambda: objective.evaluate(point.w, rows), relaxed)
@@ -82,7 +84,7 @@ def certify_by_sample(
     assert batch is not None
     inflation = _inflation(batch.rows, batch.shares(objective.n))
     hessian = objective.sample(point, batch)
-    gap, _, escapes = _bound(objective, point, hessian, preconditioner, request, inflation)
+    gap, _, escapes = _bound(objective, point, hessian, preconditioner, request, inflation, False)
     upper = select(escapes | gap.coarse, gap.upper + xp.inf, gap.upper)
     return gap._replace(upper=upper, passes=gap.passes * (len(batch.rows) / objective.sizes[0]))
 
@@ -106,6 +108,7 @@ def _bound(
     preconditioner: Preconditioner,
     request: Request,
     inflation: Array | None,
+    may_fade: Any,
 ) -> tuple[Gap, Any, Array]:
     """The gap; the memory of a point without the examples that escape; and if any does."""
     diagonal = objective.current_diagonal(hessian, staging.fetch(preconditioner.diagonal))
@@ -124,16 +127,24 @@ def _bound(
     concave = _is_concave(objective, solution)
     remainder = select(concave, solution.energy * objective.eps**-0.25, remainder)
     promising = ~concave & (request.tight | (2 * decrease + remainder <= request.target))
+    # The gradient's own rounding error counts for most along the flattest direction.
+    rounding = objective.eps**2 / 16 * point.dispersion / flattest
+    # Examples that are far out already leave curvatures too faint to resolve. A step along w
+    # itself drives just those to infinity.
+    fades = may_fade & (flattest < objective.eps) & (not objective.is_single)
+    fades &= ~concave & (request.tight | (2 * decrease <= request.target))
+    fades &= ~(add_gaps(2 * decrease + remainder, rounding) <= request.target)
+    probe = staging.cond(fades, lambda: add(0, point.w, 1 / _FAR_OUT), step)
     cost, rows, escapes, passes = staging.cond(
-        promising & xp.isfinite(remainder),
-        lambda: objective.dual_point(hessian, step, inflation),
+        fades | (promising & xp.isfinite(remainder)),
+        lambda: objective.dual_point(hessian, probe, inflation),
         (2 * decrease, hessian.rows, promising & False, 0 * decrease),
     )
+    escapes |= fades
     upper = (
         xp.maximum(cost + squared_norm(step, objective.regulariser.l2), 2 * decrease) + remainder
     )
-    # The gradient's own rounding error counts for most along the flattest direction.
-    upper = add_gaps(upper, objective.eps**2 / 16 * point.dispersion / flattest)
+    upper = add_gaps(upper, rounding)
     # Once directions this flat appear, float32 gives flatter ones no gradient at all.
     blind = (flattest < objective.eps) & objective.is_single
     blind |= objective.is_blurred(point, diagonal)

@@ -177,14 +177,13 @@ class LinearHessian(Hessian):
     def filled(self, diagonal: Array, complete: bool) -> tuple[Array, Array]:
         design = self.design
         centre, padding = staging.fetch((design.centre, design.padding))
-        diagonal, missing, is_needed = _missing(diagonal, centre, padding, self.l2, complete)
+        known = centre, padding, self.l2, design.model.n
+        diagonal, missing, is_needed = _missing(diagonal, *known, complete)
 
         def typical() -> Array:
             evenly = _mean_curvature(design.model, self.curvatures())
             squares = design.column_squares(evenly)
-            return _fill(
-                diagonal, missing, _missing(squares, centre, padding, self.l2, True)[0], evenly
-            )
+            return _fill(diagonal, missing, _missing(squares, *known, True)[0], evenly)
 
         return staging.cond(is_needed, typical, diagonal), is_needed
 
@@ -264,12 +263,16 @@ def _curved(loss: Any, z: Array, y: Array, dz: Array) -> Array:
 
 
 @light
-def _missing(diagonal: Array, centre: Any, padding: Any, l2: Array, complete: bool) -> tuple:
+def _missing(
+    diagonal: Array, centre: Any, padding: Any, l2: Array, n: int, complete: bool
+) -> tuple:
     """The diagonal, at least what rounding leaves; where neither it nor l2 curves; if anywhere."""
     limits = np.finfo(diagonal.dtype)
     diagonal = diagonal if padding is None else diagonal + padding[None]
-    of_mean = of_means(diagonal[:, :1], centre)  # A constant column keeps the error in its mean.
-    missing = diagonal < xp.maximum(float(limits.eps) ** 1.5 * of_mean, float(limits.tiny) ** 0.8)
+    # A constant column keeps the error in its mean, to which every row adds in the same direction.
+    of_mean, eps = of_means(diagonal[:, :1], centre), float(limits.eps)
+    error = xp.clip((n * eps / 4) ** 2, eps**1.5, 100 * eps).astype(diagonal.dtype)
+    missing = diagonal < xp.maximum(error * of_mean, float(limits.tiny) ** 0.8)
     is_covered = (l2 > 0).all(axis=0, keepdims=True) & complete
     diagonal = xp.where(missing, 100 * limits.eps * of_mean + 0 * diagonal, diagonal)
     return diagonal, missing & ~is_covered, (missing & ~is_covered).any()

@@ -131,8 +131,10 @@ class LinearObjective(Objective):
         accuracy = 0.6 if limit else 0.12 if by_slope else 0.03
         t, best, _, _ = line_search.search(along, line.slope, point.margin, accuracy, limit)
 
-        # Well before this length, the first slope would take f below its floor.
-        steep = xp.fmin(t, 10 * (self.room(point.value) + point.margin) / xp.abs(line.slope))
+        # A slope that would take f far below its floor has long since flattened, and all that lies
+        # beyond is huge coefficients.
+        longest = 30 * (self.room(point.value) + point.margin) / xp.abs(line.slope)
+        t, best = staging.select(t > longest, (longest, longest), (t, best))
 
         def go(carry: tuple) -> tuple:
             _, length, _ = carry
@@ -141,8 +143,8 @@ class LinearObjective(Objective):
             end = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, length))
             new = self._between(w, near, *end)
             # Slopes alone can be fooled by a loss that falls steeply and then rises slowly.
-            again = by_slope & ~(new.value <= point.value + point.margin) & (length > 1e-6 * steep)
-            return new, staging.select(length > t, t, xp.minimum(length / 4, steep)), again
+            again = by_slope & ~(new.value <= point.value + point.margin) & (length > 1e-6 * t)
+            return new, staging.select(length > t, t, length / 4), again
 
         # Near the minimum a secant finds it without another trial, unless f turns up sharply.
         guess = staging.select(xp.abs(best - t) < 0.15 * t * (by_slope and not limit), best, t)

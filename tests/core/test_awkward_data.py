@@ -170,3 +170,21 @@ def test_a_float32_time_that_varies_in_a_few_rows_gives_no_false_certificate(for
     m = Model("least_squares", X, y, intercept=True, form=form)
     result = jaxvr.solve(m.problem(), init=m.init())
     assert not result.converged or m.relative_gap(result.params) <= 1e-5
+
+
+@pytest.mark.parametrize(("factor", "status"), [(0.5, "converged"), (0.7, "stalled")])
+def test_float32_does_not_fit_the_rounding_of_a_rescaled_column_nor_hide_it(factor, status):
+    rng = np.random.default_rng(5)
+    X, y = rng.standard_normal((60, 3), np.float32), rng.standard_normal(60, np.float32)
+    X[:, 0] = np.float32(factor) * X[:, 1]
+    with jax.enable_x64(False):
+        result = jaxvr.solve(jaxvr.least_squares(X, y))
+
+    def loss(coef):
+        return ((X.astype(float) @ coef - y) ** 2).mean() / 2
+
+    least = loss(np.linalg.lstsq(X.astype(float), y, rcond=1e-12)[0])
+    gap = (loss(np.asarray(result.params.coef)) - least) / (loss(np.zeros(3)) - least)
+    assert result.status.name == status
+    assert gap <= 1.001 * result.residual + 1e-12
+    assert np.abs(result.params.coef).max() < 10

@@ -217,6 +217,14 @@ def while_loop(go_on: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T
     return carry
 
 
+def repeat(count: int, body: Callable[[T], T], carry: T) -> T:
+    if not _eager.get():
+        return lax.fori_loop(0, count, lambda _, carry: body(carry), carry)
+    for _ in range(count):
+        carry = body(carry)
+    return carry
+
+
 def by_size(needed: Any, sizes: Sequence[int], function: Callable[[int], T], otherwise: T) -> T:
     """`function(size)` for the least of the rising `sizes` that is at least `needed`."""
     for smaller, size in itertools.pairwise((-1, *sizes)):

@@ -49,7 +49,7 @@ def refined(task: Task, stepper: Any, run: Run) -> Run:
     return loop.with_last_state(task, stepper, run, state)
 
 
-def _finished(wide: Task, old: State, doubted: bool) -> tuple[PyTree, Any, Any]:
+def _finished(wide: Task, old: State, doubted: Any) -> tuple[PyTree, Any, Any]:
     """The better of the old answer and the rounded one of float64; its residual; the passes."""
     init = with_floats(old.params, np.float64)
     stepper = bind(wide.method, wide.problem, init)
@@ -62,8 +62,8 @@ def _finished(wide: Task, old: State, doubted: bool) -> tuple[PyTree, Any, Any]:
     # Huge coefficients can fit the rounding of two equal columns, but float32 cannot use them.
     cost = doubted * _WORST_ROUNDING * _SINGLE_PER_DOUBLE**2 * best.rounding
     params, value = (rounded, after) if before - after > cost else (old.params, before)
-    excess = max(value - best.value, 0) + 2 * best.noise
-    gain = max(found.monitor.null_value - best.value, 0)
+    excess = np.maximum(value - best.value, 0) + 2 * best.noise
+    gain = np.maximum(found.monitor.null_value - best.value, 0)
     is_null = excess + gain <= old.monitor.resolution
     residual = found.monitor.residual + (0 if is_null else excess / gain)
     return params, np.float32(residual), np.float32(found.passes + 1)

@@ -140,7 +140,7 @@ def test(
 def _free_bound(report: Report) -> Array:
     """The least bound on the gap that costs no pass."""
     return add_gaps(
-        xp.fmin(report.duality_gap, xp.abs(report.room) + report.noise), report.rounding
+        xp.fmin(report.duality_gap, xp.abs(report.room) + report.margin), report.rounding
     )
 
 

@@ -92,11 +92,10 @@ def bind(method: Any, problem: Problem, params: PyTree) -> Stepper:
     return declared(method).stepper.of(problem, method, params)
 
 
-def first_state(problem: Problem, params: PyTree) -> tuple[Evaluation, Array]:
-    """The fields of `MethodState` at the start."""
+def first_point(problem: Problem, params: PyTree) -> PyTree:
+    """Where a run starts: the nearest feasible point to `params`, or the null model."""
     params = problem.null_params() if params is None else problem.as_params(params, "params")
-    snapshot = problem.snapshot(problem.regulariser.feasible(params))
-    return snapshot, jnp.ones_like(snapshot.value)
+    return problem.regulariser.feasible(params)
 
 
 def inner_loop(

@@ -63,7 +63,7 @@ class FreeSVRG(ContinuingMethod):
     alpha: Scalar | None
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
-        smoothness, residual = constants.of_batch(self.batch(problem), self.by_importance)
+        smoothness, residual = constants.of_batch(self.batch(problem))
         return 1 / (2 * (smoothness + 2 * residual))
 
     def attempt(

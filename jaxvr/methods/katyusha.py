@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxvr import checks, tree
+from jaxvr import checks, staging, tree
 from jaxvr.methods.base import Watch
 from jaxvr.methods.plain import (
     PlainMethod,
@@ -14,11 +14,11 @@ from jaxvr.methods.plain import (
     accumulate,
     common_arguments,
     descend,
+    restarted,
     run_steps,
 )
 from jaxvr.problems.base import Problem
 from jaxvr.problems.smoothness import Smoothness, l2_range
-from jaxvr.staging import select
 from jaxvr.tree import PyTree, Scalar, pytree, static
 
 
@@ -75,7 +75,7 @@ class Katyusha(PlainMethod):
     leniency = 0.8
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
-        return 1 / (3 * constants.of_batch(self.batch(problem), self.by_importance)[0])
+        return 1 / (3 * constants.of_batch(self.batch(problem))[0])
 
     def restart(self, problem: Problem, state: PlainState) -> PlainState:
         x = tree.widen(state.params)
@@ -109,6 +109,8 @@ class Katyusha(PlainMethod):
         (_, y, z, mean), records = run_steps(problem, step, carry, inputs, state, watch)
 
         gradients, memory = problem.difference_cost * m, _Memory(y, z, age + 1)
-        new = self.advanced(problem, state, tree.add(y0, mean), gradients, memory=memory)
-        overshot = (self.alpha is None) & (new.snapshot.value > state.snapshot.value)
-        return select(overshot, self.restart(problem, new), new), records
+        return self.advanced(problem, state, tree.add(y0, mean), gradients, memory=memory), records
+
+    def settled(self, problem: Problem, old: PlainState, new: PlainState) -> PlainState:
+        overshot = (self.alpha is None) & (new.snapshot.value > old.snapshot.value)
+        return staging.cond(overshot, lambda: restarted(self, problem, new), new)

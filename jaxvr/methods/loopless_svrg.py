@@ -66,7 +66,7 @@ class LooplessSVRG(ContinuingMethod):
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
         p = self._probability(problem)
         zeta = (7 - 4 * p) * (1 - (1 - p) ** 1.5) / (p * (2 - p) * (3 - 2 * p))
-        smoothness, _ = constants.of_batch(self.batch(problem), self.by_importance)
+        smoothness, _ = constants.of_batch(self.batch(problem))
         return 1 / ((2 * zeta if self.decreasing else 6) * smoothness)
 
     def attempt(

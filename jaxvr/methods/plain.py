@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxvr import checks, sampling, staging, tree
-from jaxvr.methods.base import Method, MethodState, Watch, blank, first_state, inner_loop
+from jaxvr.methods.base import Method, MethodState, Watch, blank, first_point, inner_loop
 from jaxvr.methods.stepper import StagedStepper
 from jaxvr.problems import smoothness
 from jaxvr.problems.base import Problem
+from jaxvr.problems.evaluation import Evaluation
 from jaxvr.problems.linear_params import pack_intercepts
 from jaxvr.problems.smoothness import Smoothness
 from jaxvr.sampling import Batch
@@ -60,7 +61,11 @@ class PlainMethod(Method[PlainState]):
     def attempt(
         self, problem: Problem, state: PlainState, key: Array, watch: Watch | None
     ) -> tuple[PlainState, PyTree]:
-        """One epoch with the step `state.step_size`, and the records."""
+        """One epoch with the step `state.step_size`, as `advanced` gives it, and the records."""
+
+    def settled(self, problem: Problem, old: PlainState, new: PlainState) -> PlainState:
+        """The state after an epoch, once its snapshot has been taken."""
+        return new
 
     def first_memory(self, problem: Problem, state: PlainState) -> PlainState:
         """The state with its `memory` filled in."""
@@ -74,7 +79,7 @@ class PlainMethod(Method[PlainState]):
         return self.step_size
 
     def init(self, problem: Problem, params: PyTree, key: Array) -> PlainState:
-        state = _first_state(self, problem, params)
+        state = _first_state(self, problem, _snapshot(problem, _start(problem, params)))
         if self.step_size is None or self.by_importance:
             state = _measure(state, self, problem, key)
         return state
@@ -124,9 +129,9 @@ class PlainMethod(Method[PlainState]):
     def advanced(
         self, problem: Problem, state: PlainState, params: PyTree, gradients: Any, **changes: Any
     ) -> PlainState:
-        """The state with a snapshot at `params`, after so many gradients on batches."""
+        """The state at `params` after so many gradients on batches, with its snapshot still due."""
         on_batches = jnp.asarray(gradients, state.passes.dtype) * (self.batch(problem) / problem.n)
-        snapshot = problem.snapshot(tree.cast_like(params, state.params))
+        snapshot = Evaluation(tree.cast_like(params, state.params), *[None] * 4)  # type: ignore[arg-type]
         passes = state.passes + on_batches + 1
         return tree.replace(state, snapshot=snapshot, passes=passes, **changes)
 
@@ -147,7 +152,7 @@ class PlainMethod(Method[PlainState]):
             new = tree.replace(new, ceiling=value + self.leniency * (start.ceiling - value))
             shorter = _rescale(start, xp.where(xp.isfinite(value), 0.5, 0.1))
             shorter = tree.replace(shorter, passes=new.passes)
-            new = staging.cond(~lower, lambda: _restart(self, problem, shorter), new)
+            new = staging.cond(~lower, lambda: restarted(self, problem, shorter), new)
             hopeless = (tries == _MAX_CUTS) | ~xp.isfinite(start.snapshot.value)
             return new, records, tries + 1, lower | hopeless
 
@@ -210,47 +215,50 @@ def _rescale(state: PlainState, factor: Array) -> PlainState:
     return tree.replace(state, step_size=factor * state.step_size, cut=factor * state.cut)
 
 
+_start = stage(first_point)
+
+
 @stage
-def _first_state(method: PlainMethod, problem: Problem, params: PyTree) -> PlainState:
-    snapshot, one = first_state(problem, params)
+def _snapshot(problem: Problem, params: PyTree) -> Evaluation:
+    """This is a stage of its own, so that the start and the epochs share its program."""
+    return problem.snapshot(params)
+
+
+@stage
+def _first_state(method: PlainMethod, problem: Problem, snapshot: Evaluation) -> PlainState:
+    one = jnp.ones_like(snapshot.value)
     scores = jnp.ones(problem.n, one.dtype) if method.by_importance else None
     state = PlainState(snapshot, one, one, one, snapshot.value, jnp.int32(0), scores, None)
     return method.first_memory(problem, method._obey(state))
 
 
-@stage
 def _attempt(
+    method: PlainMethod, problem: Problem, state: PlainState, key: Array, watch: Watch | None
+) -> tuple[PlainState, PyTree]:
+    new, records = _steps(method, problem, state, key, watch)
+    new = tree.replace(new, snapshot=_snapshot(problem, new.params))
+    return method.settled(problem, state, new), records
+
+
+@stage
+def _steps(
     method: PlainMethod, problem: Problem, state: PlainState, key: Array, watch: Watch | None
 ) -> tuple[PlainState, PyTree]:
     return method.attempt(problem, method._obey(state), sampling.as_key(key), watch)
 
 
 @stage
-def _restart(method: PlainMethod, problem: Problem, state: PlainState) -> PlainState:
+def restarted(method: PlainMethod, problem: Problem, state: PlainState) -> PlainState:
     return method.restart(problem, state)
 
 
 def _measure(state: PlainState, method: PlainMethod, problem: Problem, key: Array) -> PlainState:
     needs_beta = method.step_size is None and method.batch(problem) > 1
-    constants = smoothness.measure(problem, state.snapshot, key, objective=needs_beta)
-    lean = tree.replace(state, snapshot=tree.replace(state.snapshot, memory=None), memory=None)
-    tuned = _tuned(lean, method, problem, constants)
-    return tree.replace(tuned, snapshot=state.snapshot, memory=state.memory)
-
-
-@stage
-def _tuned(
-    state: PlainState, method: PlainMethod, problem: Problem, constants: Smoothness
-) -> PlainState:
-    state = tree.replace(state, passes=state.passes + constants.passes)
-    if method.by_importance:
-        # The curvature of a row may grow, so none is left with next to no chance.
-        weights = problem.row_weights(constants.examples.dtype)
-        scores = constants.examples + 0.25 * constants.examples.mean() * weights
-        state, constants = tree.replace(state, scores=scores), constants._replace(examples=scores)
+    constants = smoothness.measure(problem, state.snapshot, key, method.by_importance, needs_beta)
+    state = tree.replace(state, passes=state.passes + constants.passes, scores=constants.scores)
     if method.step_size is not None:
         return state
-    cut = jnp.minimum(1, 2 * state.cut)
+    cut = xp.minimum(1, 2 * state.cut)
     return tree.replace(state, step_size=cut * method.automatic_step(problem, constants), cut=cut)
 
 

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxvr import checks, tree
@@ -12,6 +11,7 @@ from jaxvr.methods.plain import PlainMethod, PlainState, common_arguments, desce
 from jaxvr.problems.base import Problem, scalar_dtype
 from jaxvr.problems.smoothness import Smoothness
 from jaxvr.sampling import Batch, count_repeats, take
+from jaxvr.staging import xp
 from jaxvr.tree import PyTree, pytree, static
 
 
@@ -61,9 +61,9 @@ class SAGA(PlainMethod):
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
         b = self.batch(problem)
-        smoothness, residual = constants.of_batch(b, self.by_importance)
+        smoothness, residual = constants.of_batch(b)
         staleness = constants.convexity * problem.n / (4 * b)
-        return 1 / (4 * jnp.maximum(smoothness, residual + staleness))
+        return 1 / (4 * xp.maximum(smoothness, residual + staleness))
 
     def first_memory(self, problem: Problem, state: PlainState) -> PlainState:
         table, passes = problem.table.first(state.snapshot)

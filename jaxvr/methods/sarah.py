@@ -54,7 +54,7 @@ class SARAH(PlainMethod):
     leniency = 0.5
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
-        smoothness, residual = constants.of_batch(self.batch(problem), self.by_importance)
+        smoothness, residual = constants.of_batch(self.batch(problem))
         return 1 / (smoothness + residual)
 
     def attempt(

@@ -87,7 +87,7 @@ class SGD(PlainMethod):
     uses_snapshots = False
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
-        return 1 / (2 * constants.of_batch(self.batch(problem), self.by_importance)[0])
+        return 1 / (2 * constants.of_batch(self.batch(problem))[0])
 
     def given_step(self, state: PlainState) -> Any:
         steps = jnp.int32(0) if state.memory is None else state.memory.steps

@@ -77,7 +77,7 @@ class SVRG(PlainMethod):
         )
 
     def automatic_step(self, problem: Problem, constants: Smoothness) -> Array:
-        smoothness, residual = constants.of_batch(self.batch(problem), self.by_importance)
+        smoothness, residual = constants.of_batch(self.batch(problem))
         return 1 / (smoothness + residual)
 
     def attempt(

@@ -17,7 +17,7 @@ from jaxvr.newton.conjugate_gradients import Iterate, Quadratic, Solution
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
 from jaxvr.newton.regularisers import Face, Smooth
-from jaxvr.newton.vectors import add, masked, squared_norm
+from jaxvr.newton.vectors import masked, scaled, squared_norm
 from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
@@ -34,7 +34,7 @@ class Gap(NamedTuple):
     upper: Array
     passes: Array
     blind: Array  # The data has directions that its precision cannot resolve, so no bound holds.
-    coarse: Array  # The bound took a direction for flat or concave, on the word of float32.
+    coarse: Array  # The bound rests on what float32 says of a flat or concave direction.
 
     @staticmethod
     def unknown(zero: Array) -> "Gap":
@@ -134,7 +134,7 @@ def _bound(
     fades = may_fade & (flattest < objective.eps) & (not objective.is_single)
     fades &= ~concave & (request.tight | (2 * decrease <= request.target))
     fades &= ~(add_gaps(2 * decrease + remainder, rounding) <= request.target)
-    probe = staging.cond(fades, lambda: add(0, point.w, 1 / _FAR_OUT), step)
+    probe = staging.cond(fades, lambda: scaled(point.w, 1 / _FAR_OUT), step)
     cost, rows, escapes, passes = staging.cond(
         fades | (promising & xp.isfinite(remainder)),
         lambda: objective.dual_point(hessian, probe, inflation),
@@ -149,7 +149,8 @@ def _bound(
     blind = (flattest < objective.eps) & objective.is_single
     blind |= objective.is_blurred(point, diagonal)
     upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
-    is_doubtful = deflated & objective.is_single
+    # Conjugate gradients can pass such a direction by, so only a factor shows that there is none.
+    is_doubtful = (deflated | ~xp.asarray(preconditioner.is_exact)) & objective.is_single
     coarse = staging.cond(is_doubtful, lambda: objective.has_weak_l2(diagonal), is_doubtful)
     coarse |= concave & objective.is_single
     return Gap(decrease, upper, solution.products + passes, blind, coarse), rows, escapes

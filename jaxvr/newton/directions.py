@@ -149,7 +149,7 @@ def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
             best, least = select(change < least, (line, change), (best, least))
 
         # Those that reach 0 almost at once spoil the step for the rest, which try again alone.
-        free, has_shrunk = _still_free(free, w, regulariser.on_face(w, vectors.add(0, step, 0.1)))
+        free, has_shrunk = _still_free(free, w, regulariser.on_face(w, vectors.scaled(step, 0.1)))
         is_spoilt = has_shrunk & (least > 0.02 * vectors.dot(face.gradient, step))
         return best, least, free, products + more + 2, count + 1, is_spoilt
 

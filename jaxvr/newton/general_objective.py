@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxvr import sampling, staging, tree
 from jaxvr.newton import blurring, line_search, regularisers
 from jaxvr.newton.coordinates import PytreeCoordinates
-from jaxvr.newton.line_search import Line
+from jaxvr.newton.line_search import FLATTENED, Line
 from jaxvr.newton.objective import Hessian, Move, Objective, Point
 from jaxvr.newton.plan import Shape
 from jaxvr.newton.vectors import dot, squared_norm
@@ -174,6 +174,15 @@ class GeneralObjective(Objective):
         accuracy = 0.3 if limit is None else 0.6
         t, best, found, trials = line_search.search(
             along, line.slope, point.margin, accuracy, limit, at_zero=point
+        )
+        # A slope that promised far more than it gave has long since flattened.
+        gain = point.value - found.value
+        shorter = FLATTENED * gain / -line.slope
+        is_beyond = (gain > point.margin) & (t > 100 * shorter)
+        found, t, best, trials = staging.cond(
+            is_beyond,
+            lambda: (along(shorter)[2], shorter, shorter, trials + 1),
+            (found, t, best, trials),
         )
         return Move(found, best, -t * line.slope / 2, trials, roughly)
 

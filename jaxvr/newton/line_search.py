@@ -13,6 +13,7 @@ from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
 _MOST_TRIALS = 60
+FLATTENED = 30  # A step stops where its first slope promises so many times what can be gained.
 
 
 class Line(NamedTuple):
@@ -108,7 +109,7 @@ def search(
         share = xp.fmin(xp.fmax(secant, 0.1), select(b.trials < 3, 0.999, 0.5)).astype(t.dtype)
         # Where the curvature has vanished, Newton's step can be too long by many powers of ten.
         far = (b.trials >= 6) & (high > 100 * low)
-        shrunk = xp.maximum(xp.sqrt(low) * xp.sqrt(high), 1e-3 * high)
+        shrunk = xp.maximum(xp.sqrt(low) * xp.sqrt(high), xp.fmin(1e-3, high**0.1) * high)
         inside = select(far, shrunk, low + share * (high - low))
         beyond = t * slope / xp.minimum(slope - new_slope, slope / 8)
         trial = select(xp.isinf(high), xp.maximum(beyond, (1 + accuracy / 2) * t), inside)

@@ -147,9 +147,10 @@ class LinearHessian(Hessian):
             design, batch = design.subset(Batch(batch.rows)), None
         size, dim = len(curvatures if batch is None else batch.rows), self.l2.shape[1]
         count = max(1, size // max(_GRAM_ROWS, _IN_CACHE // dim))
-        rows, roots, total = _in_parts(curvatures, batch, count)
+        rows, roots, total = _in_parts(curvatures, batch, count, dtype != curvatures.dtype)
         part = functools.partial(_scaled_rows, design, rows, roots, dtype=dtype)
-        return _scaled_up(lapack.sum_of_products(part, count), total)
+        products = lapack.sum_of_products(part, count)
+        return products if total is None else _scaled_up(products, total)
 
     def is_large(self, batch: Batch | None) -> bool:
         model, dim = self.design.model, self.l2.shape[1]
@@ -220,13 +221,15 @@ class LinearHessian(Hessian):
         return products if self.design.centre is None else products + 1 / ridge[0, 0]
 
 
-@functools.partial(light, static_argnums=2)
-def _in_parts(curvatures: Array, batch: Batch | None, count: int) -> tuple[Any, Array, Array]:
-    """The rows in equal parts; the roots of their shares of the weight; and its total."""
+@functools.partial(light, static_argnums=(2, 3))
+def _in_parts(curvatures: Array, batch: Batch | None, count: int, narrowed: bool) -> tuple:
+    """The rows in equal parts, the roots of their weights, and any factor that those leave out."""
     rows = xp.arange(len(curvatures), dtype=xp.int32) if batch is None else batch.rows
     weights = curvatures if batch is None else curvatures[rows] * batch.shares(len(curvatures))
-    total = xp.maximum(weights.sum(), np.finfo(weights.dtype).tiny)  # float32 has little range.
-    roots = xp.pad(xp.sqrt(weights / total), (0, -len(rows) % count)).reshape(count, -1)
+    # float32 has little range.
+    total = xp.maximum(weights.sum(), np.finfo(weights.dtype).tiny) if narrowed else None
+    roots = xp.sqrt(weights if total is None else weights / total)
+    roots = xp.pad(roots, (0, -len(rows) % count)).reshape(count, -1)
     if batch is None and count == 1:
         return None, roots, total
     return xp.pad(rows, (0, -len(rows) % count), "edge").reshape(count, -1), roots, total

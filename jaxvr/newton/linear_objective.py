@@ -11,7 +11,7 @@ from jaxvr import devices, hardware, staging, tree
 from jaxvr.matrices import Dense
 from jaxvr.newton import blurring, line_search, padding, regularisers, row_losses, vectors
 from jaxvr.newton.coordinates import LinearCoordinates
-from jaxvr.newton.line_search import Line
+from jaxvr.newton.line_search import FLATTENED, Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.objective import Baseline, Move, Objective, Point
 from jaxvr.newton.plan import Shape
@@ -133,7 +133,7 @@ class LinearObjective(Objective):
 
         # A slope that would take f far below its floor has long since flattened, and all that lies
         # beyond is huge coefficients.
-        longest = 30 * (self.room(point.value) + point.margin) / xp.abs(line.slope)
+        longest = FLATTENED * (self.room(point.value) + point.margin) / xp.abs(line.slope)
         t, best = staging.select(t > longest, (longest, longest), (t, best))
 
         def go(carry: tuple) -> tuple:

@@ -15,6 +15,11 @@ def add(x: Array, y: Array, scale: Array | float = 1.0) -> Array:
 
 
 @light
+def scaled(v: Array, factor: float) -> Array:
+    return factor * v
+
+
+@light
 def negated(v: Array) -> Array:
     return -v
 

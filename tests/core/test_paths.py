@@ -97,6 +97,7 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
         pytest.param("nystrom/piecewise", 30036, id="an l1 below the gradient's rounding"),
         pytest.param("cholesky/piecewise", 30046, id="a loss that falls until it underflows"),
         pytest.param("cholesky/piecewise", 40032, id="columns that differ only by rounding"),
+        pytest.param("nystrom/smooth", 80009, id="a flat direction that goes unnoticed"),
         pytest.param("sampled/piecewise", 50039, id="rounding that looks concave"),
         pytest.param("nystrom/smooth", 40089, id="offsets that blur the value"),
         pytest.param("diagonal/smooth", 40074, id="an l2 below the gradient's rounding"),

@@ -16,6 +16,7 @@ from jaxvr.driver.loop import Run, Task
 from jaxvr.driver.result import State
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import bind
+from jaxvr.penalties.sets import Box, Constraint
 from jaxvr.staging import with_floats
 from jaxvr.tree import PyTree
 
@@ -56,8 +57,8 @@ def _finished(wide: Task, old: State, doubted: Any) -> tuple[PyTree, Any, Any]:
     first = loop.start(wide, stepper, init, old.key, null_value=old.monitor.null_value)
     found = loop.advance(wide, stepper, first).state
     best, rounded = stepper.report(found.method), with_floats(found.params, np.float32)
-    before = first.state.monitor.value
-    after = stepper.report(stepper.init(with_floats(rounded, np.float64), old.key)).value
+    judge = bind(wide.method, _unconstrained(wide.problem), init)
+    before, after = (judge.value_at(p)[0] for p in (init, with_floats(rounded, np.float64)))
 
     # Huge coefficients can fit the rounding of two equal columns, but float32 cannot use them.
     cost = doubted * _WORST_ROUNDING * _SINGLE_PER_DOUBLE**2 * best.rounding
@@ -67,6 +68,13 @@ def _finished(wide: Task, old: State, doubted: Any) -> tuple[PyTree, Any, Any]:
     is_null = excess + gain <= old.monitor.resolution
     residual = found.monitor.residual + (0 if is_null else excess / gain)
     return params, np.float32(residual), np.float32(found.passes + 1)
+
+
+def _unconstrained(problem: Any) -> Any:
+    """Rounding moves a point just off a set, and projecting it back can cost far more."""
+    if not isinstance(problem.regulariser.penalty, Box | Constraint):
+        return problem
+    return tree.replace(problem, regulariser=tree.replace(problem.regulariser, penalty=None))
 
 
 def _can_widen(problem: Any, params: PyTree) -> bool:

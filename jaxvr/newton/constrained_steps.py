@@ -49,6 +49,7 @@ def on_simplex(
     point: Point,
     diagonal: Array,
     minimise: Callable[[Subproblem, Plane], tuple[Array, Array]],
+    most_products: Array,
 ) -> tuple[Array, Array]:
     """Minimise within the bounds of all but the pivot, and go that way as far as it allows."""
 
@@ -57,7 +58,8 @@ def on_simplex(
         found, more = minimise(_without_pivot(simplex, plane, point, diagonal), plane)
         end, found, is_spent = _until_pivot_is_spent(simplex, plane, point.w, found)
         # A pivot that runs out is 0 at the minimum, so another must take its place.
-        return simplex.plane_at(found, diagonal), end, products + more, pivots + 1, is_spent
+        again = is_spent & (products + more < most_products)
+        return simplex.plane_at(found, diagonal), end, products + more, pivots + 1, again
 
     zero = xp.zeros((), point.w.dtype)
     first = (simplex.plane(point.w, point.grad, diagonal), point.w, zero, zero, zero == 0)

@@ -174,7 +174,9 @@ def exact_ball(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
 
 def exact_simplex(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     minimise, simplex = functools.partial(_by_active_set, epoch, effort), epoch.regulariser
-    end, products = constrained_steps.on_simplex(simplex, epoch.point, epoch.diagonal, minimise)
+    end, products = constrained_steps.on_simplex(
+        simplex, epoch.point, epoch.diagonal, minimise, 4 * effort.products
+    )
     return epoch.towards(end), products
 
 

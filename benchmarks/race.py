@@ -37,6 +37,7 @@ def cases(folder):
         "glosses-pairs-small": ("logistic", lambda: datasets.glosses(True, 15_000), 0),
         "glosses-l1-hundredth": ("logistic", datasets.glosses, 5e-5),
         "glosses-l1": ("logistic", datasets.glosses, 1e-5),
+        "glosses-l1-tenth": ("logistic", datasets.glosses, 6e-6),
     }
     # The strengths leave about a tenth, and a half, of the coefficients non-zero.
     for name, loss, load, strengths in (

@@ -153,6 +153,11 @@ def _bound(
     is_doubtful = (deflated | ~xp.asarray(preconditioner.is_exact)) & objective.is_single
     coarse = staging.cond(is_doubtful, lambda: objective.has_weak_l2(diagonal), is_doubtful)
     coarse |= concave & objective.is_single
+    if objective.is_single:  # A slope that was dropped may have been worth this much against l2.
+        hidden = deflated * _gain_against(objective.regulariser.l2, diagonal, quadratic.least_slope)
+        whole = add_gaps(upper, hidden)
+        doubted = deflated & (upper <= request.target) & (whole > request.target)
+        coarse, upper = coarse | doubted, select(deflated & ~doubted, whole, upper)
     return Gap(decrease, upper, solution.products + passes, blind, coarse), rows, escapes
 
 
@@ -242,6 +247,12 @@ def _error(regulariser: Smooth, w: Array, r: Array, free: Array, *bounds: Array)
 def _remainder(regulariser: Smooth, w: Array, face: Face, at: Iterate, *bounds: Array) -> Array:
     r, excess = regulariser.subgradient(w, face, at.step, at.gradient)
     return regulariser.gap_bound(w, r, *bounds) + xp.abs(dot(r, at.step)) + excess
+
+
+@light
+def _gain_against(l2: Array, diagonal: Array, slope: Array) -> Array:
+    """The most that a slope in the diagonal's metric can gain, where there is any l2."""
+    return slope**2 / 2 * xp.where(l2 > 0, diagonal / l2, 0).max()
 
 
 @light

@@ -16,7 +16,6 @@ from jaxvr.driver.loop import Run, Task
 from jaxvr.driver.result import State
 from jaxvr.driver.stopping import Status
 from jaxvr.methods.base import bind
-from jaxvr.penalties.sets import Box, Constraint
 from jaxvr.staging import with_floats
 from jaxvr.tree import PyTree
 
@@ -72,7 +71,7 @@ def _finished(wide: Task, old: State, doubted: Any) -> tuple[PyTree, Any, Any]:
 
 def _unconstrained(problem: Any) -> Any:
     """Rounding moves a point just off a set, and projecting it back can cost far more."""
-    if not isinstance(problem.regulariser.penalty, Box | Constraint):
+    if not problem.regulariser.is_constraint:
         return problem
     return tree.replace(problem, regulariser=tree.replace(problem.regulariser, penalty=None))
 

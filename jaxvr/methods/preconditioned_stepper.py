@@ -15,7 +15,7 @@ from jaxvr.newton import certificate, conjugate_gradients, directions
 from jaxvr.newton.certificate import Gap
 from jaxvr.newton.flattening import basis_for, flatten_merged, plan_for
 from jaxvr.newton.line_search import Line
-from jaxvr.newton.objective import Objective, Point
+from jaxvr.newton.objective import Objective, Point, Rules
 from jaxvr.newton.plan import Plan
 from jaxvr.newton.policy import DRIFT, Policy, Progress
 from jaxvr.newton.preconditioners import Preconditioner
@@ -93,10 +93,10 @@ class PreconditionedStepper(Stepper):
             newton, products = staging.cond(exact, step, (line, 0 * passes))
             line, passes = select(_descends(newton), newton, line), passes + products
         limit = None if plan.step == "smooth" else 1.0
-        start = self.objective.with_blur(point, epoch.diagonal)
-        move = self.objective.search(start, line, limit, state.progress.roughly)
+        margin = self.objective.margin(point, epoch.diagonal)
+        move = self.objective.search(point, line, Rules(limit, margin, state.progress.roughly))
 
-        lower = move.point.value <= point.value + start.margin
+        lower = move.point.value <= point.value + margin
         new = select(lower, move.point, point)
         secants = state.secants.forget(~_descends(proposal.line))
         secants = secants.remember((point.w, point.grad), (new.w, new.grad))
@@ -112,7 +112,7 @@ class PreconditionedStepper(Stepper):
         room, ready = objective.room(point.value), state.progress.has_preconditioner
         diagonal = staging.fetch(P.diagonal)
         norm, gap, rounding = _first_order(objective, point, diagonal)
-        margin = select(ready, objective.with_blur(point, diagonal).margin, point.margin)
+        margin = select(ready, objective.margin(point, diagonal), point.margin)
 
         def in_metric() -> Array:
             return xp.abs(
@@ -219,9 +219,10 @@ class PreconditionedStepper(Stepper):
         )
         # A fast run soon gets there by the duality gap, so a finite sum's programs go uncompiled.
         waits = is_quick & plan.awaits_duality_gap & xp.all(objective.regulariser.l2 > 0)
-        if samples:
-            gap = staging.cond(is_quick & ~waits, by_sample, gap)
-        return staging.cond(~is_quick | ~(waits | bool(samples)), by_all_rows, gap)
+        if not samples:
+            return staging.cond(~waits, by_all_rows, gap)
+        gap = staging.cond(is_quick & ~waits, by_sample, gap)
+        return staging.cond(~is_quick, by_all_rows, gap)
 
     def _null_point(self) -> Point:
         baseline = self.objective.baseline

@@ -145,20 +145,39 @@ def _bound(
         xp.maximum(cost + squared_norm(step, objective.regulariser.l2), 2 * decrease) + remainder
     )
     upper = add_gaps(upper, rounding)
+    upper = select(xp.isnan(upper), decrease + xp.inf, upper)
+    gap = Gap.unknown(0 * decrease)._replace(
+        lower=decrease, upper=upper, passes=solution.products + passes
+    )
+    if objective.is_single:
+        known = objective, point, preconditioner, diagonal
+        gap = _in_float32(gap, *known, solution, quadratic.least_slope, request.target)
+    return gap, rows, escapes
+
+
+def _in_float32(
+    gap: Gap,
+    objective: Objective,
+    point: Point,
+    preconditioner: Preconditioner,
+    diagonal: Array,
+    solution: Solution,
+    least_slope: Array,
+    target: Array,
+) -> Gap:
+    """The gap, with what float32 may have hidden from it."""
     # Once directions this flat appear, float32 gives flatter ones no gradient at all.
-    blind = (flattest < objective.eps) & objective.is_single
-    blind |= objective.is_blurred(point, diagonal)
-    upper = select(xp.isnan(upper) | blind, decrease + xp.inf, upper)
+    blind = (solution.kept.flattest < objective.eps) | objective.is_blurred(point, diagonal)
+    upper, deflated = select(blind, gap.lower + xp.inf, gap.upper), solution.kept.deflated
     # Conjugate gradients can pass such a direction by, so only a factor shows that there is none.
-    is_doubtful = (deflated | ~xp.asarray(preconditioner.is_exact)) & objective.is_single
+    is_doubtful = deflated | ~xp.asarray(preconditioner.is_exact)
     coarse = staging.cond(is_doubtful, lambda: objective.has_weak_l2(diagonal), is_doubtful)
-    coarse |= concave & objective.is_single
-    if objective.is_single:  # A slope that was dropped may have been worth this much against l2.
-        hidden = deflated * _gain_against(objective.regulariser.l2, diagonal, quadratic.least_slope)
-        whole = add_gaps(upper, hidden)
-        doubted = deflated & (upper <= request.target) & (whole > request.target)
-        coarse, upper = coarse | doubted, select(deflated & ~doubted, whole, upper)
-    return Gap(decrease, upper, solution.products + passes, blind, coarse), rows, escapes
+    # A slope that was dropped may have been worth this much against l2.
+    hidden = deflated * _gain_against(objective.regulariser.l2, diagonal, least_slope)
+    whole = add_gaps(upper, hidden)
+    doubted = deflated & (upper <= target) & (whole > target)
+    coarse |= doubted | _is_concave(objective, solution)
+    return gap._replace(upper=select(deflated & ~doubted, whole, upper), blind=blind, coarse=coarse)
 
 
 def _newton_step(

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxvr import staging
+from jaxvr.newton import vectors
 from jaxvr.newton.active_set import Subproblem
 from jaxvr.newton.objective import Point
 from jaxvr.newton.regularisers import Ball, Face, Plane, Simplex
@@ -35,7 +36,10 @@ def in_ball(
             ~settled, lambda: newton_step(face._replace(gradient=normal)), (step, 0 * some)
         )
         new, end = _next_multiplier(ball, mu, end, normal, norm, change)
-        settled |= xp.abs(new - mu) <= 1e-4 * mu
+        # At μ = 0 a singular Hessian leaves no derivative, so its curvature along the step will do.
+        is_stuck = (new == 0) & (norm > ball.size)
+        new = select(is_stuck, xp.abs(vectors.dot(face.gradient, step)) / norm**2, new)
+        settled |= xp.abs(new - mu) <= eps**0.5 * mu
         return new, end, products + some + more, rounds + 1, settled
 
     mu = ball.multiplier(w, point.grad, diagonal)

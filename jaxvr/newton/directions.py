@@ -40,6 +40,11 @@ class Effort(NamedTuple):
     accuracy: Array  # They may leave this share of the squared gradient,
     products: Array  # and take at most so many products.
 
+    @property
+    def budget(self) -> Array:
+        """A step that runs them several times may take so many products in all."""
+        return 4 * self.products
+
 
 class Epoch(NamedTuple):
     """What a direction is found from."""
@@ -99,7 +104,7 @@ def smooth(epoch: Epoch) -> Proposal:
 
     def fallback() -> Line:
         ascent = epoch.preconditioner.precondition(epoch.hessian, epoch.point.grad, None)
-        return epoch.along(vectors.negated(ascent))
+        return epoch.along(vectors.scaled(ascent, -1))
 
     return Proposal(epoch.along(epoch.secants.correct_step(step, alpha)), fallback, records)
 
@@ -161,7 +166,7 @@ def exact_groups(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
 
 def exact_prox(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     step = functools.partial(epoch.newton_step, effort=effort)
-    most = 4 * xp.minimum(effort.products, 150)
+    most = xp.minimum(effort.budget, 600)
     end, products = admm.minimise(epoch.regulariser, epoch.point, epoch.hessian, step, most)
     return epoch.towards(end), products
 
@@ -175,7 +180,7 @@ def exact_ball(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
 def exact_simplex(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
     minimise, simplex = functools.partial(_by_active_set, epoch, effort), epoch.regulariser
     end, products = constrained_steps.on_simplex(
-        simplex, epoch.point, epoch.diagonal, minimise, 4 * effort.products
+        simplex, epoch.point, epoch.diagonal, minimise, effort.budget
     )
     return epoch.towards(end), products
 
@@ -198,12 +203,13 @@ def _by_active_set(
     epoch: Epoch, effort: Effort, problem: Subproblem, plane: Plane | None
 ) -> tuple[Array, Array]:
     """The active-set method on the exact Hessian: its point, and the products taken."""
-    shape, budget = epoch.point.w.shape, 4 * effort.products
+    shape = epoch.point.w.shape
 
     def solve(free: Array, right: Array) -> tuple[Array, Array]:
         face = Face(_shaped(right, shape), _shaped(free, shape), plane=plane)
         step, products = epoch.newton_step(face, effort)
-        return _shaped(vectors.negated(step), right.shape), products / budget + 1 / _EXACT_ROUNDS
+        ascent = _shaped(vectors.scaled(step, -1), right.shape)
+        return ascent, products / effort.budget + 1 / _EXACT_ROUNDS
 
     def times(v: Array) -> Array:
         if plane is None:
@@ -212,7 +218,7 @@ def _by_active_set(
         return _shaped(plane.reduce(image), v.shape)
 
     w, spent = active_set.minimise(_in_rows(problem, 1), times, solve)
-    return _shaped(w, shape), spent * budget
+    return _shaped(w, shape), spent * effort.budget
 
 
 def _on_proximal_face(epoch: Epoch) -> Proposal:

@@ -12,7 +12,7 @@ from jaxvr import sampling, staging, tree
 from jaxvr.newton import blurring, line_search, regularisers
 from jaxvr.newton.coordinates import PytreeCoordinates
 from jaxvr.newton.line_search import FLATTENED, Line
-from jaxvr.newton.objective import Hessian, Move, Objective, Point
+from jaxvr.newton.objective import Hessian, Move, Objective, Point, Rules
 from jaxvr.newton.plan import Shape
 from jaxvr.newton.vectors import dot, squared_norm
 from jaxvr.problems.finite_sum import FiniteSum
@@ -166,19 +166,21 @@ class GeneralObjective(Objective):
         point = Point(w, loss, grad, magnitude, 2 * magnitude, 0 * loss, rows or self.everything)
         return point.penalised(self.regulariser)
 
-    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
+    def search(self, point: Point, line: Line, rules: Rules) -> Move:
+        limit, margin, roughly = rules
+
         def along(t: Array) -> tuple[Array, Array, Point]:
             trial = self.evaluate(line.at(t))
             return trial.value - point.value, dot(trial.grad, line.direction) + line.chord, trial
 
         accuracy = 0.3 if limit is None else 0.6
         t, best, found, trials = line_search.search(
-            along, line.slope, point.margin, accuracy, limit, at_zero=point
+            along, line.slope, margin, accuracy, limit, at_zero=point
         )
         # A slope that promised far more than it gave has long since flattened.
         gain = point.value - found.value
         shorter = FLATTENED * gain / -line.slope
-        is_beyond = (gain > point.margin) & (t > 100 * shorter)
+        is_beyond = (gain > margin) & (t > 100 * shorter)
         found, t, best, trials = staging.cond(
             is_beyond,
             lambda: (along(shorter)[2], shorter, shorter, trials + 1),
@@ -186,10 +188,10 @@ class GeneralObjective(Objective):
         )
         return Move(found, best, -t * line.slope / 2, trials, roughly)
 
-    def with_blur(self, point: Point, diagonal: Array) -> Point:
+    def margin(self, point: Point, diagonal: Array) -> Array:
         # Rounding the predictions moves f by up to eps times this, by Cauchy and Schwarz.
         terms = xp.sqrt(squared_norm(point.w, diagonal) * point.dispersion)
-        return tree.replace(point, magnitude=xp.fmax(point.magnitude, self.eps**0.5 * terms))
+        return xp.fmax(point.margin, self.eps * terms)
 
     def hessian(self, point: Point) -> GeneralHessian:
         return GeneralHessian(self.terms, point.w, point.rows, self.regulariser.l2)
@@ -207,8 +209,6 @@ class GeneralObjective(Objective):
         ]
 
     def is_blurred(self, point: Point, diagonal: Array) -> Array:
-        if not self.is_single:
-            return xp.zeros((), bool)
         return blurring.in_data(self.terms.problem, point.w)
 
 

@@ -13,7 +13,7 @@ from jaxvr.newton import blurring, line_search, padding, regularisers, row_losse
 from jaxvr.newton.coordinates import LinearCoordinates
 from jaxvr.newton.line_search import FLATTENED, Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
-from jaxvr.newton.objective import Baseline, Move, Objective, Point
+from jaxvr.newton.objective import Baseline, Move, Objective, Point, Rules
 from jaxvr.newton.plan import Shape
 from jaxvr.newton.preconditioners.cholesky import gram_diagonal
 from jaxvr.newton.row_losses import Targets
@@ -105,14 +105,12 @@ class LinearObjective(Objective):
         rows = self._predict(w) if rows is None else rows
         return self._between(w, rows, rows, xp.ones_like(rows.error))
 
-    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
+    def search(self, point: Point, line: Line, rules: Rules) -> Move:
         # Predicting afresh, rather than adding X·direction to z, stops rounding from piling up.
-        return self._search_towards(self._predict(line.end), point, line, limit, roughly)
+        return self._search_towards(self._predict(line.end), point, line, rules)
 
-    def _search_towards(
-        self, far: Predictions, point: Point, line: Line, limit: float | None, roughly: Any
-    ) -> Move:
-        near, loss = point.rows, self.design.model.row_loss
+    def _search_towards(self, far: Predictions, point: Point, line: Line, rules: Rules) -> Move:
+        (limit, margin, roughly), near, loss = rules, point.rows, self.design.model.row_loss
         by_slope, strided = loss.convex, loss.convex and row_losses.stride_for(far.z) > 4
 
         def along(t: Array) -> tuple[Array | None, Array, None]:
@@ -129,11 +127,11 @@ class LinearObjective(Objective):
             return rise, line.slope + means[0] + t * line.l2_curvature, None
 
         accuracy = 0.6 if limit else 0.12 if by_slope else 0.03
-        t, best, _, _ = line_search.search(along, line.slope, point.margin, accuracy, limit)
+        t, best, _, _ = line_search.search(along, line.slope, margin, accuracy, limit)
 
         # A slope that would take f far below its floor has long since flattened, and all that lies
         # beyond is huge coefficients.
-        longest = FLATTENED * (self.room(point.value) + point.margin) / xp.abs(line.slope)
+        longest = FLATTENED * (self.room(point.value) + margin) / xp.abs(line.slope)
         t, best = staging.select(t > longest, (longest, longest), (t, best))
 
         def go(carry: tuple) -> tuple:
@@ -143,7 +141,7 @@ class LinearObjective(Objective):
             end = staging.cond(inexact, lambda: (self._predict(w), xp.ones_like(t)), (far, length))
             new = self._between(w, near, *end)
             # Slopes alone can be fooled by a loss that falls steeply and then rises slowly.
-            again = by_slope & ~(new.value <= point.value + point.margin) & (length > 1e-6 * t)
+            again = by_slope & ~(new.value <= point.value + margin) & (length > 1e-6 * t)
             return new, staging.select(length > t, t, length / 4), again
 
         # Near the minimum a secant finds it without another trial, unless f turns up sharply.
@@ -187,7 +185,6 @@ class LinearObjective(Objective):
         suspect = xp.asarray(X.origin is not None)
         if centre is not None:
             suspect = _has_huge_mean(diagonal, self.regulariser.l2, self.uncentred(diagonal, point))
-        suspect = suspect & (X.dtype == np.float32)
         check = functools.partial(blurring.in_matrix, self.design.model)
         return staging.cond(suspect, check, suspect)
 

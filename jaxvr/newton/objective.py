@@ -36,6 +36,14 @@ class Point(Rounded):
         return Point(self.w, value, grad, magnitude, self.dispersion, self.curvature, self.rows)
 
 
+class Rules(NamedTuple):
+    """What a line search may do."""
+
+    limit: float | None  # It goes no further than this.
+    margin: Array  # It may put such a rise in f down to rounding.
+    roughly: Any  # It may judge by a sample of the rows.
+
+
 class Move(NamedTuple):
     """The outcome of a line search."""
 
@@ -157,12 +165,12 @@ class Objective(abc.ABC):
         """One pass over the data. `rows` is the point's memory, if that is known."""
 
     @abc.abstractmethod
-    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
-        """Go to the minimum along the line, no further than `limit`; `roughly` allows a sample."""
+    def search(self, point: Point, line: Line, rules: Rules) -> Move:
+        """Go to the minimum along the line."""
 
-    def with_blur(self, point: Point, diagonal: Array) -> Point:
-        """The point, with a margin that covers any cancellation in the examples' predictions."""
-        return point
+    def margin(self, point: Point, diagonal: Array) -> Array:
+        """The point's margin, widened to cover any cancellation in the examples' predictions."""
+        return point.margin
 
     @abc.abstractmethod
     def hessian(self, point: Point) -> Hessian: ...

@@ -11,7 +11,7 @@ from jaxvr.newton import row_losses, vectors
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.linear_hessian import Design, LinearHessian, Predictions
 from jaxvr.newton.linear_objective import LinearObjective
-from jaxvr.newton.objective import Move, Point
+from jaxvr.newton.objective import Move, Point, Rules
 from jaxvr.newton.row_losses import Targets
 from jaxvr.problems.linear import LinearModel
 from jaxvr.staging import program, xp
@@ -66,14 +66,14 @@ class StreamedObjective(LinearObjective):
         rows = Predictions(all_z, all_derivatives, xp.ones((), w.dtype), losses)
         return self._point(w, loss, scales, self.design.balanced(grad), rows)
 
-    def search(self, point: Point, line: Line, limit: float | None, roughly: Any) -> Move:
+    def search(self, point: Point, line: Line, rules: Rules) -> Move:
         end = self.evaluate(line.end)
         left = vectors.dot(end.grad, line.direction) + line.chord
-        near = abs(left) <= -_NEAR * line.slope or (limit is not None and left < 0)
-        if not (near and end.value <= point.value + point.margin):
-            return self._search_towards(end.rows, point, line, limit, roughly)
+        near = abs(left) <= -_NEAR * line.slope or (rules.limit is not None and left < 0)
+        if not (near and end.value <= point.value + rules.margin):
+            return self._search_towards(end.rows, point, line, rules)
         best = line.slope / min(line.slope - left, line.slope / 4)
-        return Move(end, best, -line.slope / 2, 1, roughly)
+        return Move(end, best, -line.slope / 2, 1, rules.roughly)
 
 
 @program

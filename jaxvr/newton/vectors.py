@@ -20,11 +20,6 @@ def scaled(v: Array, factor: float) -> Array:
 
 
 @light
-def negated(v: Array) -> Array:
-    return -v
-
-
-@light
 def masked(free: Array | None, v: Array) -> Array:
     return v if free is None else xp.where(free, v, 0)
 

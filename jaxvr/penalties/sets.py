@@ -84,6 +84,7 @@ class Box:
     upper: PyTree
 
     built_in = True  # So what it declares needs no check.
+    is_set = True
 
     def pieces(self) -> Pieces:
         return Pieces(lower=self.lower, upper=self.upper)
@@ -101,6 +102,8 @@ class Constraint:
     arguments: tuple
     projection: Callable[..., PyTree]
     structure: str = static()  # It is "ball", "simplex", or "prox" for a set of unknown shape.
+
+    is_set = True
 
     @property
     def size(self) -> Any:

@@ -35,6 +35,11 @@ class Regulariser:
         return self.is_smooth and jnp.shape(self.l2)[:1] in ((), (1,))
 
     @property
+    def is_constraint(self) -> bool:
+        """Whether the penalty declares that it is 0 in a set and infinite outside."""
+        return getattr(self.penalty, "is_set", False)
+
+    @property
     def structure(self) -> str:
         """What is known of all that is not smooth: see `Plan.step`."""
         if self.penalty is None or hasattr(self.penalty, "pieces"):

@@ -194,6 +194,21 @@ def require_choice(name: str, x: Any, choices: Any) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {x!r}")
 
 
+def returned(name: str, value: PyTree, like: PyTree) -> PyTree:
+    """What a user's function returned, if it has the shapes that it should."""
+    shapes, wanted = (jax.tree.map(jnp.shape, x) for x in (value, like))
+    if shapes != wanted:
+        raise ValueError(f"{name} must return shape {wanted} here, but it returned {shapes}")
+    return value
+
+
+def returned_pair(name: str, value: Any, parts: str) -> tuple:
+    """What a user's function returned, if it is a pair."""
+    if not (isinstance(value, tuple) and len(value) == 2):
+        raise TypeError(f"{name} must return the pair ({parts}), not {type(value).__name__}")
+    return value
+
+
 def require_memory(what: str, size: float, advice: str = "") -> None:
     """Refuse a request of `size` bytes that cannot fit."""
     if size > (limit := hardware.device_memory()):

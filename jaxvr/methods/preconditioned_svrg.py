@@ -44,6 +44,9 @@ def preconditioned_svrg(
       Frangella, Rathore, Zhao and Udell, "PROMISE: preconditioned stochastic optimization methods
       by incorporating scalable curvature estimates", 2024.
     """
+    if isinstance(preconditioner, Preconditioner):
+        name = type(preconditioner).__name__
+        raise TypeError(f"preconditioner must be the class {name} itself, not an instance")
     if not (isinstance(preconditioner, type) and issubclass(preconditioner, Preconditioner)):
         checks.require_choice("preconditioner", preconditioner, (None, *PRECONDITIONERS))
     return PreconditionedSVRG(

@@ -12,6 +12,15 @@ from jax import Array
 from jaxvr import checks, constants, staging, tree
 from jaxvr.tree import PyTree, pytree, static
 
+# The default method has better steps for these of optax's sets than a projection alone allows.
+_SHAPES = {"projection_l2_ball": "ball", "projection_simplex": "simplex"}
+_BOUNDS: dict[str, Callable[..., tuple]] = {
+    "projection_box": lambda lower, upper: (lower, upper),
+    "projection_hypercube": lambda scale=1: (0, scale),
+    "projection_linf_ball": lambda scale=1: (-scale, scale),
+    "projection_non_negative": lambda: (0, np.inf),
+}
+
 
 class Pieces(NamedTuple):
     """A penalty that acts on each parameter alone: l1·|w|, within lower ≤ w ≤ upper."""
@@ -55,7 +64,7 @@ def non_negative() -> "Box":
     return box(lower=0.0)
 
 
-def constraint(projection: Callable[..., PyTree], *arguments: Any) -> "Constraint":
+def constraint(projection: Callable[..., PyTree], *arguments: Any) -> "Box | Constraint":
     """The constraint that w lies in a convex set, given by `projection(w, *arguments)`.
 
     The balls, boxes and simplex of `optax.projections` will do. On a set that is not convex, such
@@ -70,12 +79,12 @@ def constraint(projection: Callable[..., PyTree], *arguments: Any) -> "Constrain
     """
     if not callable(projection):
         raise TypeError(f"projection must be a function, not {type(projection).__name__}")
-    known = {
-        optax.projections.projection_l2_ball: "ball",
-        optax.projections.projection_simplex: "simplex",
-    }
-    shape = next((name for function, name in known.items() if function is projection), "prox")
-    return Constraint(arguments, constants.as_pytree(projection), shape)
+    is_optaxs = any(projection is known for known in vars(optax.projections).values())
+    name = projection.__name__ if is_optaxs else ""
+    # optax and `box` line an array of bounds up with the parameters in different ways.
+    if name in _BOUNDS and all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(arguments)):
+        return box(*_BOUNDS[name](*arguments))
+    return Constraint(arguments, constants.as_pytree(projection), _SHAPES.get(name, "prox"))
 
 
 @pytree

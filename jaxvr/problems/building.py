@@ -13,7 +13,7 @@ from jaxvr.matrices.streamed import as_streamed
 from jaxvr.penalties import Box, box
 from jaxvr.problems import losses
 from jaxvr.problems.linear import LinearModel
-from jaxvr.problems.regulariser import Regulariser
+from jaxvr.problems.regulariser import Regulariser, penalty_prox, penalty_value
 from jaxvr.streams.reader import Reader
 from jaxvr.streams.source import Stream
 
@@ -138,7 +138,9 @@ def _checked(loss: Any, y: Array, weights: Any, offset: Any, options: _Options) 
             "column, build the problem with y[:, 0] and call jaxvr.sweep(problem, y=y.T)."
         )
     y = _clean("y", y if has_columns else checks.as_column("y", y, n), weights, dtype)
-    fitted, y = loss.for_targets(y, counts, intercept)
+    fitted, y = checks.returned_pair(
+        "for_targets", loss.for_targets(y, counts, intercept), "loss, y"
+    )
     if offset is not None:
         offset = _clean("offset", _as_offset(offset, (n, *fitted.outputs)), weights, dtype)
     # A user's loss may be wrapped as a constant, and must stay so.
@@ -227,7 +229,8 @@ def _fitted_to(regulariser: Regulariser, shape: tuple[int, ...], dtype: np.dtype
         penalty = box(*(per_coefficient(b, getattr(penalty, b), shape) for b in ("lower", "upper")))
     elif penalty is not None:  # so that a misfit is found here
         jax.eval_shape(
-            lambda w: penalty.value(penalty.prox(w, 1.0)), jax.ShapeDtypeStruct(shape, dtype)
+            lambda w: penalty_value(penalty, penalty_prox(penalty, w, 1.0)),
+            jax.ShapeDtypeStruct(shape, dtype),
         )
     l1 = None if regulariser.l1 is None else fitted("l1", regulariser.l1)
     return Regulariser(fitted("l2", regulariser.l2), l1, penalty)

@@ -13,6 +13,7 @@ from jaxvr import checks, constants, matrices, staging
 from jaxvr.problems import closures, losses
 from jaxvr.problems.building import build
 from jaxvr.problems.linear import LinearModel
+from jaxvr.problems.losses.vetting import require_sound
 from jaxvr.problems.regulariser import as_regulariser
 
 
@@ -214,9 +215,12 @@ def linear_model(
     if not (callable(loss) or isinstance(loss, losses.Loss)):
         raise TypeError(f"loss must be a function of (z, y), not {type(loss).__name__}")
     regulariser = as_regulariser(l2, l1, penalty)
-    return build(
+    problem = build(
         _as_loss(loss, X, y), X, y, regulariser, weights, offset, intercept, wide_targets=True
     )
+    if isinstance(loss, losses.Loss):
+        require_sound(problem.row_loss, problem.y)
+    return problem
 
 
 def _as_loss(loss: Any, X: Any, y: Any) -> losses.Loss:

@@ -83,7 +83,7 @@ class Regulariser:
         if self.l1 is not None:
             value += tree.dot(checks.spread("l1", self.l1, w), jax.tree.map(jnp.abs, w))
         if self.penalty is not None:
-            value += jnp.asarray(at_full_precision(self.penalty.value, w), value.dtype)
+            value += jnp.asarray(penalty_value(self.penalty, w), value.dtype)
         return value
 
     def prox(self, params: PyTree, step: Scalar) -> PyTree:
@@ -94,7 +94,7 @@ class Regulariser:
             thresholds = tree.scale(step, checks.spread("l1", self.l1, w))
             w = jax.tree.map(lambda w, t: (w - jnp.clip(w, -t, t)).astype(w.dtype), w, thresholds)
         if self.penalty is not None:
-            w = tree.cast_like(at_full_precision(self.penalty.prox, w, step), w)
+            w = penalty_prox(self.penalty, w, step)
         return params._replace(coef=w) if isinstance(params, LinearParams) else w
 
     def feasible(self, params: PyTree) -> PyTree:
@@ -119,6 +119,15 @@ def as_regulariser(l2: Any, l1: Any, penalty: Any) -> Regulariser:
             "`value` and `prox`."
         )
     return regulariser
+
+
+def penalty_value(penalty: Any, w: PyTree) -> jax.Array:
+    return checks.returned("the penalty's value", at_full_precision(penalty.value, w), 0.0)
+
+
+def penalty_prox(penalty: Any, w: PyTree, step: Scalar) -> PyTree:
+    landed = at_full_precision(penalty.prox, w, step)
+    return tree.cast_like(checks.returned("the penalty's prox", landed, w), w)
 
 
 @staging.stage

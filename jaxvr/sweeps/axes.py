@@ -1,5 +1,6 @@
 """A sweep's axes: checking their values, and putting one of each into a lane's task."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,11 @@ def as_axes(task: Task, given: dict[str, Any]) -> dict[str, Axis]:
             raise TypeError(
                 f"sweep has no axis {name!r}: it {cause}. The axes here are {', '.join(possible)}."
             )
+        if name in _fields(problem.regulariser.penalty) and name not in _penalty_inputs(task):
+            message = (
+                f"sweep's own axis {name} leaves the penalty's {name} alone. Rename the field."
+            )
+            warnings.warn(message, stacklevel=3)
     if "l1" in given:
         as_regulariser(0.0, 1.0, problem.regulariser.penalty)  # refuses penalties that bar l1
 
@@ -129,10 +135,14 @@ def _children(node: Any) -> tuple[list, Any]:
     return jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
 
 
+def _fields(node: Any) -> list[str]:
+    names = (getattr(path[0], "name", None) for path, _ in _children(node)[0] if path)
+    return [name for name in names if name]
+
+
 def traced_fields(node: Any) -> list[str]:
     """The names of a pytree's fields that are traced, other than those that other axes have."""
-    names = (getattr(path[0], "name", None) for path, _ in _children(node)[0] if path)
-    return [name for name in names if name and name not in (*PENALTIES, *WEIGHTINGS, "y")]
+    return [name for name in _fields(node) if name not in (*PENALTIES, *WEIGHTINGS, "y")]
 
 
 def _penalty_inputs(task: Task) -> list[str]:

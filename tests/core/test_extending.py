@@ -183,3 +183,91 @@ def test_a_partition_that_is_not_the_penalty_is_refused(labels, strengths):
 
     with pytest.raises(ValueError, match="describes another function"):
         jaxvr.solve(jaxvr.least_squares(np.eye(2), [1, 2], penalty=Mistaken(1.0)))
+
+
+@pytest.mark.parametrize(("true", "declared"), [(50.0, np.inf), (np.inf, 50.0), (50.0, 20.0)])
+def test_pieces_with_another_bound_than_the_penalty_are_refused(true, declared):
+    class Capped(NamedTuple):
+        true: float
+        declared: float
+
+        def value(self, w):
+            return jnp.where((w > self.true).any(), jnp.inf, 0.0)
+
+        def prox(self, w, step):
+            return jnp.minimum(w, self.true)
+
+        def pieces(self):
+            return jaxvr.penalties.Pieces(upper=self.declared)
+
+    with pytest.raises(ValueError, match="`pieces` describes another function"):
+        jaxvr.solve(jaxvr.least_squares(np.eye(2), [1, 200], penalty=Capped(true, declared)))
+
+
+def test_a_partition_may_give_one_strength_for_all_groups():
+    class Singletons(Lasso):
+        def partition(self, w):
+            return jnp.arange(len(w)), self.strength
+
+    result = jaxvr.solve(jaxvr.least_squares(np.eye(2), [1, 2], penalty=Singletons(0.25)))
+    np.testing.assert_allclose(result.params.coef, [0.5, 1.5], atol=1e-4)
+
+
+def test_a_sweep_says_when_its_own_axis_hides_a_field_of_the_penalty():
+    class Scaled(NamedTuple):
+        scale: float
+
+        value, prox = Lasso.value, Lasso.prox
+        strength = property(lambda self: self.scale)
+
+    problem = jaxvr.least_squares(np.eye(2), [1, 2], penalty=Scaled(1.0))
+    with pytest.warns(match="leaves the penalty's scale alone"), pytest.raises(ValueError):
+        jaxvr.sweep(problem, scale=[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"value": jaxvr.Loss.value}, r"Mine must define value"),
+        ({"value": lambda _, z, y: ((z - y) ** 2).mean()}, r"Mine.value must return shape \(2,\)"),
+        ({"derivative": lambda _, z, y: z - y}, "Mine.derivative is not the derivative"),
+        ({"least_value": lambda _, y: 10.0}, "Mine.least_value must be a lower bound"),
+        ({"for_targets": lambda _, y, *rest: y}, r"for_targets must return the pair"),
+    ],
+)
+def test_a_mistake_in_a_loss_is_named(members, message):
+    kind = type("Mine", (jaxvr.Loss,), {"value": lambda _, z, y: (z - y) ** 2} | members)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxvr.linear_model(kind(), np.eye(2), [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"), [("value", lambda _, w: abs(w)), ("prox", lambda _, w, step: w[:, None])]
+)
+def test_a_mistake_in_a_penalty_is_named(name, wrong):
+    with pytest.raises(ValueError, match=f"the penalty's {name} must return shape"):
+        jaxvr.least_squares(np.eye(2), [1, 2], penalty=type("Mine", (Lasso,), {name: wrong})(1))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"refresh": lambda P, *_: P}, r"Mine.refresh must return the pair"),
+        ({"refresh": lambda P, *_: (type(P)(P.diagonal[0]), 0)}, r"Mine.refresh must return shape"),
+        ({"solve": lambda P, hessian, v: v[0]}, r"Mine.solve must return shape"),
+        ({"blank": classmethod(lambda cls, *_: cls(np.ones(2)))}, r"Mine.diagonal must have shape"),
+        ({}, "Mine must be a pytree"),
+    ],
+)
+def test_a_mistake_in_a_preconditioner_is_named(members, message):
+    kind = type("Mine", (Misleading,), {"refresh": lambda P, *_: (P, 0)} | members)
+    if members:
+        jax.tree_util.register_dataclass(kind)
+    method = jaxvr.preconditioned_svrg(preconditioner=kind)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxvr.solve(jaxvr.least_squares(np.eye(2), [1, 2]), method)
+
+
+def test_a_preconditioner_is_given_as_a_class():
+    with pytest.raises(TypeError, match="the class Misleading itself"):
+        jaxvr.preconditioned_svrg(preconditioner=Misleading(np.ones((1, 2))))

@@ -161,6 +161,19 @@ def test_an_optax_projection_agrees_with_scipy():
     assert_allclose(result.params.coef, expected.x, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("box", (-0.2, 0.3)), ("hypercube", ()), ("linf_ball", (0.2,)), ("non_negative", ())],
+)
+def test_optaxs_boxes_get_the_active_set_method(name, arguments):
+    projection, y = getattr(optax.projections, f"projection_{name}"), np.array([-3.0, 0.1, 3.0])
+    problem = jaxvr.least_squares(
+        np.eye(3), y, penalty=penalties.constraint(projection, *arguments)
+    )
+    assert jaxvr.preconditioned_svrg().plan(problem).step == "piecewise"
+    assert_allclose(jaxvr.solve(problem).params.coef, projection(y, *arguments), atol=1e-6)
+
+
 def test_a_penalty_of_ones_own_on_a_pytree():
     class Quadratic(NamedTuple):
         strength: float

@@ -4,11 +4,12 @@ import abc
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxvr import sampling, staging
+from jaxvr import checks, sampling, staging
 from jaxvr.newton.objective import Hessian
 from jaxvr.newton.plan import Plan
 from jaxvr.newton.vectors import masked
@@ -21,7 +22,8 @@ PROBES = 8  # Leverage is measured in so many random directions.
 class Preconditioner(OnDevice, abc.ABC):
     """A pytree that approximates the Hessian. Vectors have the shape (outputs, dim).
 
-    A subclass gives `blank`, `refresh` and `solve`, and has a field `diagonal`.
+    A subclass gives `blank`, `refresh` and `solve`, and has a field `diagonal`. It may give
+    `restrict`. The other members serve the built-in kinds, and may change.
     """
 
     diagonal: Array  # This is the Hessian's own, with l2, in one row or one for each output.
@@ -29,7 +31,7 @@ class Preconditioner(OnDevice, abc.ABC):
     def __init_subclass__(cls, in_stages: bool = False) -> None:
         """A subclass's methods run compiled, unless it divides their work into stages itself."""
         if not in_stages:
-            cls.refresh = stage(_with_array_of_passes(cls.refresh))  # type: ignore[method-assign]
+            cls.refresh = stage(_checked(cls.refresh))  # type: ignore[method-assign]
             cls.restrict = stage(cls.restrict)  # type: ignore[method-assign]
 
     @classmethod
@@ -85,16 +87,21 @@ class Preconditioner(OnDevice, abc.ABC):
         return staging.each(lambda block: hessian.row_forms(self.colour(signs, block)), blocks)
 
 
-def _with_array_of_passes(refresh: Callable[..., tuple]) -> Callable[..., tuple]:
+def _checked(refresh: Callable[..., tuple]) -> Callable[..., tuple]:
     def typed(P: Preconditioner, *arguments: Any) -> tuple:
-        new, passes = refresh(P, *arguments)
+        name = f"{type(P).__name__}.refresh"
+        new, passes = checks.returned_pair(name, refresh(P, *arguments), "P, passes")
+        checks.returned(name, jax.tree.leaves(new), jax.tree.leaves(P))
         return new, jnp.asarray(passes, P.diagonal.dtype)
 
     return typed
 
 
 def _precondition(P: Preconditioner, hessian: Hessian, v: Array, free: Array | None) -> Array:
-    return masked(free, hessian.around(lambda v: P.solve(hessian, v), masked(free, v), P.diagonal))
+    def solve(v: Array) -> Array:
+        return checks.returned(f"{type(P).__name__}.solve", P.solve(hessian, v), v)
+
+    return masked(free, hessian.around(solve, masked(free, v), P.diagonal))
 
 
 _compiled, _lightly = stage(_precondition), light(_precondition)

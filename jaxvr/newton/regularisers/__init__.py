@@ -52,21 +52,39 @@ def flatten(regulariser: Regulariser, coordinates: Coordinates) -> Smooth:
     if structure == "groups":
         flat = Groups(l2, flat.pieces, *_groups(regulariser.penalty, coordinates))
     unchecked = regulariser.penalty is not None and not hasattr(regulariser.penalty, "built_in")
-    if staging.is_eager() and unchecked and not _agree(flat, regulariser, coordinates):
-        raise ValueError(
-            "penalty's `pieces` or `partition` describes another function than its `value`. "
-            "Groups are numbered from 0, and each has its own strength."
-        )
+    if staging.is_eager() and unchecked:
+        _require_agreement(flat, regulariser, coordinates)
     return staging.place(flat)
 
 
+def _require_agreement(flat: Piecewise, regulariser: Regulariser, coordinates: Coordinates) -> None:
+    declared, given = _at_probes(flat, regulariser, coordinates)
+    if (differs := ~np.isclose(declared, given, rtol=1e-3, atol=0)).any():
+        method = "`partition`" if flat.structure == "groups" else "`pieces`"
+        raise ValueError(
+            f"penalty's {method} describes another function than its `value` and `prox`: at one "
+            f"point it gives {declared[differs][0]:.3g}, and `value` {given[differs][0]:.3g}."
+            + " Groups are numbered from 0."
+            * (flat.structure == "groups")
+        )
+
+
 @stage
-def _agree(flat: Piecewise, regulariser: Regulariser, coordinates: Coordinates) -> Array:
-    """Whether the declared structure has the penalty's value, at one arbitrary point."""
-    probe = jnp.cos(jnp.arange(math.prod(coordinates.shape), dtype=coordinates.dtype))
-    w = jnp.clip(probe.reshape(coordinates.shape), flat.pieces.lower, flat.pieces.upper)
-    given = tree.replace(regulariser, l2=0.0).value(coordinates.unstack(w))
-    return jnp.isclose(flat.value(w), given, rtol=1e-3, atol=0)
+def _at_probes(flat: Piecewise, regulariser: Regulariser, coordinates: Coordinates) -> tuple:
+    """The declared and the given value at arbitrary points, some beyond any bound."""
+    regulariser, (_, lower, upper) = tree.replace(regulariser, l2=0.0), flat.pieces
+    unit = jnp.cos(jnp.arange(math.prod(coordinates.shape), dtype=coordinates.dtype))
+
+    def values(scale: Array) -> tuple[Array, Array]:
+        probe = scale * unit.reshape(coordinates.shape)
+        w = jnp.clip(probe, lower, upper)
+        landed = coordinates.stack(regulariser.feasible(coordinates.unstack(probe)))
+        is_allowed = jnp.allclose(landed, jnp.clip(landed, lower, upper), rtol=1e-3, atol=1e-20)
+        return jnp.where(is_allowed, flat.value(w), jnp.inf), regulariser.value(
+            coordinates.unstack(w)
+        )
+
+    return jax.lax.map(values, jnp.array([1, 1e12, -1e12], coordinates.dtype))
 
 
 @stage
@@ -74,5 +92,6 @@ def _groups(penalty: Any, coordinates: Coordinates) -> tuple[Array, Array]:
     places = jnp.full(coordinates.shape, -1.0, coordinates.dtype)
     labels, strengths = penalty.partition(coordinates.penalised(places))
     labels = coordinates.with_penalised(places, jax.tree.map(lambda a: a.astype(float), labels))
-    strengths = jnp.append(jnp.asarray(strengths, coordinates.dtype), 0)
+    strengths = jnp.asarray(strengths, coordinates.dtype)
+    strengths = jnp.append(strengths if strengths.ndim else jnp.full(places.size, strengths), 0)
     return labels.astype(jnp.int32) % len(strengths), strengths

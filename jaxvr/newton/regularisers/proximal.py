@@ -9,7 +9,8 @@ from jax import Array
 from jaxvr import tree
 from jaxvr.newton.coordinates import Coordinates
 from jaxvr.newton.regularisers.smooth import Face, Smooth
-from jaxvr.products import at_full_precision, dot
+from jaxvr.problems.regulariser import penalty_prox, penalty_value
+from jaxvr.products import dot
 from jaxvr.staging import light, stage
 from jaxvr.tree import pytree
 
@@ -25,9 +26,7 @@ class Proximal(Smooth):
 
     @stage
     def value(self, w: Array) -> Array:
-        return jnp.asarray(
-            at_full_precision(self.penalty.value, self.coordinates.penalised(w)), w.dtype
-        )
+        return jnp.asarray(penalty_value(self.penalty, self.coordinates.penalised(w)), w.dtype)
 
     @stage
     def covered(self, w: Array) -> Array:
@@ -88,8 +87,6 @@ class Proximal(Smooth):
         return self.coordinates.with_penalised(diagonal, pooled)
 
     def prox(self, v: Array, steps: Array) -> Array:
-        part = self.coordinates.penalised(v)
-        landed = at_full_precision(
-            self.penalty.prox, part, steps.ravel()[-1] if steps.ndim else steps
-        )
-        return self.coordinates.with_penalised(v, tree.cast_like(landed, part))
+        step = steps.ravel()[-1] if steps.ndim else steps
+        landed = penalty_prox(self.penalty, self.coordinates.penalised(v), step)
+        return self.coordinates.with_penalised(v, landed)

@@ -17,9 +17,10 @@ ESCAPING = 0.9  # At 1, the linearised derivative changes sign.
 
 
 class Loss:
-    """ℓ(z, y), for all rows at once: z has shape (n, *outputs). It must be a pytree.
+    """ℓ(z, y), for all rows at once: z has shape (n, *outputs).
 
-    A subclass needs only `value`, and may declare more of what is known about it.
+    A subclass needs only `value`, and may declare more of what is known about it. The members that
+    the manual's "Your own loss" does not list serve the built-in losses, and may change.
     """
 
     name: ClassVar[str] = "linear_model"
@@ -44,7 +45,7 @@ class Loss:
         return self, y
 
     def value(self, z: Array, y: Array) -> Array:
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} must define value(z, y)")
 
     def derivative(self, z: Array, y: Array) -> Array:
         return jax.grad(lambda z: self.value(z, y).sum())(z)

@@ -124,6 +124,7 @@ def test_what_float32_cannot_see_is_not_misjudged(path, seed):
         pytest.param("nystrom/sets", 90073, "float32", id="rounding off a simplex"),
         pytest.param("diagonal/sets", 90092, "float64", id="a singular Hessian in a ball"),
         pytest.param("diagonal/sets", 90048, "float64", id="a multiplier that is nearly right"),
+        pytest.param("diagonal/sets", 90037, "float64", id="a simplex far smaller than a step"),
         pytest.param("diagonal/sets", 50045, "float32", id="a simplex that is tiny"),
         pytest.param("nystrom/sets", 50039, "float32", id="rounding off the edge of a ball"),
     ],

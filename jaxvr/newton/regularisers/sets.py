@@ -3,6 +3,7 @@
 import numpy as np
 from jax import Array
 
+from jaxvr import staging
 from jaxvr.newton.regularisers.piecewise import Piecewise
 from jaxvr.newton.regularisers.proximal import Proximal
 from jaxvr.newton.regularisers.smooth import Face, Plane, Smooth, quadratic_gains
@@ -64,12 +65,9 @@ class Simplex(Proximal):
     def plane(self, w: Array, grad: Array, diagonal: Array) -> Plane:
         """The pivot will have much to give, and has a curvature that swamps no other's."""
         # On a diagonal Hessian the minimum would be max(0, level − μ)/diagonal.
-        softness = (self.members / diagonal).ravel()
-        levels = xp.where(self.members > 0, diagonal * w - grad, -np.inf).ravel()
-        order = xp.argsort(-levels)
-        amounts = xp.where(softness > 0, softness * levels, 0)[order]
-        mu = ((xp.cumsum(amounts) - self.size) / xp.cumsum(softness[order])).max()
-        excess = xp.maximum(levels - mu, 0)
+        softness = self.members / diagonal
+        levels = xp.where(self.members > 0, diagonal * w - grad, -np.inf)
+        excess = xp.maximum(levels - self._multiplier(levels, softness), 0)
         scores = xp.where(excess.any(), excess * softness * xp.sqrt(softness), levels)
         return self._plane(scores)
 
@@ -93,6 +91,24 @@ class Simplex(Proximal):
 
     def gap_bound(self, w: Array, r: Array, curvature: Array, room: Array) -> Array:
         return self.bounds.gap_bound(w, r, curvature, room)
+
+    def metric(self, diagonal: Array) -> Array:
+        return diagonal
+
+    def prox(self, v: Array, steps: Array) -> Array:
+        """The projection with a step for each coordinate, whatever their scales."""
+        softness = self.members * steps
+        levels = xp.where(self.members > 0, v / steps, -np.inf)
+        # Levels can dwarf the simplex, and then one subtraction leaves only rounding.
+        levels = staging.repeat(3, lambda old: old - self._multiplier(old, softness), levels)
+        landed = softness * xp.maximum(levels, 0)
+        return xp.where(self.members > 0, landed * (self.size / landed.sum()), v)
+
+    def _multiplier(self, levels: Array, softness: Array) -> Array:
+        """The μ at which Σ softness·max(0, level − μ) is the size."""
+        order = xp.argsort(-levels.ravel())
+        amounts = xp.where(softness > 0, softness * levels, 0).ravel()[order]
+        return ((xp.cumsum(amounts) - self.size) / xp.cumsum(softness.ravel()[order])).max()
 
     def _plane(self, scores: Array) -> Plane:
         places = xp.arange(self.members.size).reshape(self.members.shape)

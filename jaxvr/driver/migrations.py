@@ -60,6 +60,17 @@ def from_format_1(layout: State, saved: dict[str, np.ndarray], method: Any) -> t
     return tree.replace(layout, method=lean), saved
 
 
+def from_other_plan(layout: State, saved: dict[str, np.ndarray]) -> State:
+    """The layout to fill. It has no preconditioner if another release or device chose another."""
+    if not isinstance(layout.method, PreconditionedState):
+        return layout
+    prefix, lanes = "method.preconditioner.", saved["epoch"].shape
+    needed = {p: lanes + a.shape for p, a in resuming.by_path(layout).items() if prefix in p}
+    if needed == {path: array.shape for path, array in saved.items() if prefix in path}:
+        return layout
+    return tree.replace(layout, method=tree.replace(layout.method, preconditioner=None))
+
+
 def _unravelled(flat: np.ndarray, stacked: Any, prefix: str) -> dict[str, np.ndarray]:
     """Format 1 kept each secant as the parameters' leaves, end to end."""
     leaves = resuming.by_path(stacked)

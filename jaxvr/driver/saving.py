@@ -67,6 +67,7 @@ def load_state(
     layout = layout if has_method else tree.replace(layout, method=None)
     if version == 1:
         layout, saved = migrations.from_format_1(layout, saved, task.method)
+    layout = migrations.from_other_plan(layout, saved)
 
     def fill(path: str, needed: Any) -> np.ndarray:
         found = saved.get(path)

@@ -140,6 +140,10 @@ class PreconditionedStepper(Stepper):
 
         if state.is_migrated:
             return migrated(staging.fetch(state), afresh(), self.objective)
+        if state.preconditioner is None:
+            P = blank_memory(self.objective, self.plan, *self.objective.sizes)[0]
+            progress = state.progress._replace(has_preconditioner=xp.zeros((), bool))
+            state = tree.replace(state, preconditioner=P, progress=progress)
         if staging.is_eager():
             state = resized(state, self.objective, self.plan, *self._padded)
             placed = staging.place(tree.replace(state, secants=None))

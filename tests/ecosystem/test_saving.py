@@ -78,6 +78,18 @@ def test_a_saved_state_carries_on_exactly(name, tmp_path):
     assert np.all(state.format == 2)
 
 
+@pytest.mark.parametrize("axes", [{}, {"l2": [0.1, 0.01]}])
+def test_a_checkpoint_opens_where_the_plan_has_another_preconditioner(axes, tmp_path):
+    solve, there = jaxvr.sweep if axes else jaxvr.solve, jaxvr.preconditioned_svrg
+    first = solve(problem(), there(preconditioner="diagonal"), tol=0, max_epochs=2, **axes)
+    jaxvr.save_state(tmp_path, first.state)
+    state = jaxvr.load_state(tmp_path, problem())
+    chex.assert_trees_all_equal(state.method.secants, first.state.method.secants)
+    result = solve(problem(), state=state, **axes)
+    assert np.all(result.converged) and np.all(result.epochs > 2)
+    assert_allclose(result.value, solve(problem(), **axes).value, rtol=1e-8)
+
+
 def test_a_checkpoint_leaves_out_what_can_be_computed_again(tmp_path):
     jaxvr.save_state(tmp_path, saved_states.run("svrg").state)
     state = jaxvr.load_state(tmp_path, problem(), METHODS["svrg"])

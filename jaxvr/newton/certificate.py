@@ -111,7 +111,7 @@ def _bound(
     may_fade: Any,
 ) -> tuple[Gap, Any, Array]:
     """The gap; the memory of a point without the examples that escape; and if any does."""
-    diagonal = objective.current_diagonal(hessian, staging.fetch(preconditioner.diagonal))
+    diagonal, spent = objective.current_diagonal(hessian, staging.fetch(preconditioner.diagonal))
     face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
@@ -147,7 +147,7 @@ def _bound(
     upper = add_gaps(upper, rounding)
     upper = select(xp.isnan(upper), decrease + xp.inf, upper)
     gap = Gap.unknown(0 * decrease)._replace(
-        lower=decrease, upper=upper, passes=solution.products + passes
+        lower=decrease, upper=upper, passes=spent + solution.products + passes
     )
     if objective.is_single:
         known = objective, point, preconditioner, diagonal

@@ -19,7 +19,7 @@ from jaxvr.problems.finite_sum import FiniteSum
 from jaxvr.problems.losses import ESCAPING
 from jaxvr.problems.regulariser import Regulariser
 from jaxvr.sampling import Batch, take
-from jaxvr.staging import OnDevice, light, stage, xp
+from jaxvr.staging import OnDevice, light, select, stage, xp
 from jaxvr.tree import PyTree, pytree
 
 _COLUMNS_AT_ONCE = 128
@@ -199,6 +199,15 @@ class GeneralObjective(Objective):
     def sample(self, point: Point, batch: Batch) -> GeneralHessian:
         return tree.replace(_sample(self.hessian(point), batch), l2=self.regulariser.l2)
 
+    def current_diagonal(self, hessian: GeneralHessian, diagonal: Array) -> tuple[Array, Array]:
+        # As classes separate, the whole Hessian fades. One product shows by how much.
+        def faded() -> Array:
+            probe = _probe(diagonal, hessian.l2, self.eps)
+            return _faded(diagonal, hessian.l2, probe, hessian.product(probe))
+
+        matters = self.has_weak_l2(diagonal)
+        return staging.cond(matters, faded, diagonal), matters
+
     def dual_point(self, hessian: GeneralHessian, step: Array, inflation: Any) -> tuple:
         return _dual_point(hessian, step, inflation)
 
@@ -248,6 +257,21 @@ def _dual_point(hessian: GeneralHessian, step: Array, inflation: Array | None) -
     escapes = (slope < 0) & (curvature > -ESCAPING * slope) & (jnp.abs(far) <= 1e-3 * loss)
     cost, counted = dot(shares, jnp.abs(curvature)), Counted(jnp.where(escapes, 0, factors))
     return cost, counted, (escapes & (shares > 0)).any(), jnp.ones_like(cost) + 1
+
+
+@light
+def _probe(diagonal: Array, l2: Array, eps: float) -> Array:
+    """Irregular amounts of the coordinates that have no l2 to speak of."""
+    amounts = xp.cos(xp.arange(diagonal.shape[1], dtype=diagonal.dtype) ** 2)[None]
+    return xp.where(l2 < eps * diagonal, amounts / xp.sqrt(diagonal), 0)
+
+
+@light
+def _faded(diagonal: Array, l2: Array, probe: Array, image: Array) -> Array:
+    """The diagonal, with the loss's part shrunk until it is no stiffer than the probe found H."""
+    squares = squared_norm(xp.where(probe == 0, 0, image), 1 / diagonal)
+    share = xp.sqrt(squares / squared_norm(probe, diagonal))
+    return select((share > 0) & (share < 1), l2 + share * xp.abs(diagonal - l2), diagonal)
 
 
 @light

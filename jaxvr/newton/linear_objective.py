@@ -166,7 +166,7 @@ class LinearObjective(Objective):
         (cost, moved), rows = row_losses.dual_point(targets, hessian.rows.z, dz, inflation)
         return cost, tree.replace(hessian.rows, z=rows.z), moved > 0, 0 * cost
 
-    def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> Array:
+    def current_diagonal(self, hessian: LinearHessian, diagonal: Array) -> tuple[Array, int]:
         # Reading the data is worth it only if some coefficient has no l2 to speak of.
         matters = self.has_weak_l2(diagonal)
         # A small problem has compiled its Gram matrix already, so l2 = 0 needs no new program.
@@ -174,8 +174,8 @@ class LinearObjective(Objective):
         measure = gram_diagonal if by_gram else LinearHessian.own_diagonal
         diagonal = staging.cond(matters, lambda: _like(diagonal, measure(hessian)), diagonal)
         if self.shape.separate and self.coordinates.first:
-            return _with_intercepts(diagonal, hessian.curvatures())
-        return diagonal
+            diagonal = _with_intercepts(diagonal, hessian.curvatures())
+        return diagonal, 0
 
     def uncentred(self, diagonal: Array, point: Point) -> Array:
         return _uncentred(diagonal, point.curvature, self.coordinates.centre)

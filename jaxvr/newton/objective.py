@@ -198,9 +198,9 @@ class Objective(abc.ABC):
         """Whether anything but a linear model's intercept has no l2 to speak of."""
         return self.regulariser.is_weak(diagonal, self.eps, self.coordinates.first)
 
-    def current_diagonal(self, hessian: Any, diagonal: Array) -> Array:
-        """The Hessian's diagonal, where a bound may rest on it; `diagonal` is an earlier one."""
-        return diagonal
+    @abc.abstractmethod
+    def current_diagonal(self, hessian: Any, diagonal: Array) -> tuple[Array, Any]:
+        """The Hessian's diagonal where a bound rests on it, from an earlier one; and the passes."""
 
     def uncentred(self, diagonal: Array, point: Point) -> Array:
         """The Hessian's diagonal as the stored data gives it, to which rounding is proportional."""

@@ -46,6 +46,7 @@ class Request(NamedTuple):
 
     target: Array
     tight: Array
+    null_value: Array
     products: Any = MOST_PRODUCTS  # So many may be spent on it.
 
 
@@ -125,7 +126,7 @@ def _bound(
 
     # Where the curvature is negative f is not convex, and only a stationary point can be claimed.
     concave = _is_concave(objective, solution)
-    remainder = select(concave, solution.energy * objective.eps**-0.25, remainder)
+    remainder = select(concave, _left_if_concave(objective, point, solution, request), remainder)
     promising = ~concave & (request.tight | (2 * decrease + remainder <= request.target))
     # The gradient's own rounding error counts for most along the flattest direction.
     rounding = objective.eps**2 / 16 * point.dispersion / flattest
@@ -189,7 +190,7 @@ def _newton_step(
     intercept. So every other phase steps in those alone, until only rounding is left.
     """
     regulariser, room = objective.regulariser, objective.room(point.value)
-    target, tight, limit = request
+    target, tight, _, limit = request
 
     def allowed(iterate: Iterate) -> Array:
         return xp.maximum(target - 2.2 * iterate.decrease, tight * iterate.decrease)
@@ -245,6 +246,17 @@ def _newton_step(
 
 def _is_concave(objective: Objective, solution: Solution) -> Array:
     return solution.blocked_by < -(objective.eps**0.8)
+
+
+def _left_if_concave(
+    objective: Objective, point: Point, solution: Solution, request: Request
+) -> Array:
+    """A measure of the gradient, or the whole loss if only rounding may have looked concave.
+
+    A loss that fades, as on classes that separate, keeps the rounding of its first curvatures.
+    """
+    is_rounding = -solution.blocked_by * point.magnitude < objective.eps * request.null_value
+    return xp.maximum(solution.energy * objective.eps**-0.25, is_rounding * point.magnitude)
 
 
 @light

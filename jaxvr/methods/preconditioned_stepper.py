@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, Self
 
+import numpy as np
 from jax import Array
 
 from jaxvr import staging, tree
@@ -290,4 +291,6 @@ def _first_order(objective: Objective, point: Point, diagonal: Array) -> tuple[A
     room = objective.room(point.value) + point.noise
     r, gap = objective.regulariser.first_order_gap(point.w, point.grad, diagonal, room)
     rounding = certificate.rounding_gap(objective, point, diagonal)
-    return conjugate_gradients.squared_norm(r, diagonal), gap, rounding
+    # A square that overflows is no sign of divergence.
+    norm, largest = conjugate_gradients.squared_norm(r, diagonal), np.finfo(r.dtype).max
+    return select(xp.isinf(norm) & xp.isfinite(r).all(), largest, norm), gap, rounding

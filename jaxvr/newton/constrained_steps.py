@@ -15,6 +15,7 @@ from jaxvr.products import dot
 from jaxvr.staging import light, select, xp
 
 _MOST_ROUNDS = 12
+_MOST_PRODUCTS = 2000  # No round starts once an epoch has taken so many.
 _MOST_PIVOTS = 4
 
 
@@ -42,9 +43,13 @@ def in_ball(
         settled |= xp.abs(new - mu) <= eps**0.5 * mu
         return new, end, products + some + more, rounds + 1, settled
 
+    def go_on(carry: tuple) -> Array:
+        *_, products, rounds, settled = carry
+        return ~settled & (rounds < _MOST_ROUNDS) & (products < _MOST_PRODUCTS)
+
     mu = ball.multiplier(w, point.grad, diagonal)
     first = (mu, w, 0 * mu, 0 * mu, mu < 0)
-    last = staging.while_loop(lambda c: ~c[4] & (c[3] < _MOST_ROUNDS), improve, first)
+    last = staging.while_loop(go_on, improve, first)
     return last[1], last[2]
 
 

@@ -115,7 +115,19 @@ def exact_smooth(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:
 
 
 def piecewise(epoch: Epoch) -> Proposal:
-    return (_on_proximal_face if epoch.plan.is_factored else _on_opened_face)(epoch)
+    plan, P = epoch.plan, epoch.preconditioner
+    if not (plan.deferred and plan.has_factors):
+        return (_on_proximal_face if plan.is_factored else _on_opened_face)(epoch)
+
+    # P is a diagonal until it is built, and each has its own way to the face.
+    def by(propose: Callable[[Epoch], Proposal], part: Any) -> tuple:
+        found = propose(epoch._replace(preconditioner=part))
+        return found.line, found.fallback(), xp.asarray(found.uses_preconditioner)
+
+    still = epoch.towards(epoch.point.w)
+    found = staging.cond(P.built, lambda: by(_on_proximal_face, P.costly), (still, still, P.built))
+    line, safe, uses_P = staging.cond(~P.built, lambda: by(_on_opened_face, P.cheap), found)
+    return Proposal(line, lambda: safe, uses_preconditioner=uses_P)
 
 
 def exact_piecewise(epoch: Epoch, effort: Effort) -> tuple[Line, Array]:

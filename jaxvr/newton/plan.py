@@ -83,10 +83,14 @@ class Plan:
     awaits_duality_gap: bool
 
     @property
+    def has_factors(self) -> bool:
+        """Whether P, once it is built, is a matrix in which no two outputs share a block."""
+        return self.preconditioner in ("cholesky", "sampled") and self.blocks in ("joint", "each")
+
+    @property
     def is_factored(self) -> bool:
-        """Whether P is a matrix from the start, and no two outputs share a block."""
-        dense = self.preconditioner in ("cholesky", "sampled")
-        return dense and not self.deferred and self.blocks in ("joint", "each")
+        """Whether it is so from the start."""
+        return self.has_factors and not self.deferred
 
     @property
     def is_whole(self) -> bool:
@@ -138,7 +142,9 @@ def choose(
         "nystrom": 16 * entries + 1e4 * dim,
     }.get(kind, 0)
     cost = 1 + work / (entries * outputs**0.5 + 2e5)
-    deferred = cost > _WORTH_DEFERRING and (step == "smooth" or kind == "nystrom")
+    can_wait = step == "piecewise" and not (batch_size or inner_steps)
+    can_wait &= layout == "sparse" or (layout == "dense" and not accelerator)
+    deferred = cost > _WORTH_DEFERRING and (step == "smooth" or kind == "nystrom" or can_wait)
     deferred &= preconditioner is None and not separate and (blocks != "joint" or outputs == 1)
     deferred &= not shape.is_direct
 

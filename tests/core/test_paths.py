@@ -3,7 +3,9 @@
 import jax
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.sparse
+from sklearn.linear_model import Lasso
 
 import jaxvr
 from tests import data
@@ -73,6 +75,23 @@ def test_the_plan_follows_the_shape_and_the_penalty(shape, options, precondition
     assert f"preconditioner='{preconditioner}'" in repr(plan)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("form", "d"), [(np.asarray, 1200), (scipy.sparse.csr_array, 600)])
+@pytest.mark.parametrize("correlation", [0, 0.999])
+def test_with_l1_a_costly_matrix_is_built_only_if_progress_is_slow(form, d, correlation):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((2000, d)) * (rng.random((2000, d)) < 0.05)
+    X = scipy.signal.lfilter([1], [1, -correlation], X.reshape(2000, -1, 3)).reshape(X.shape)
+    y = X @ rng.standard_normal(d) + rng.standard_normal(2000)
+    problem = jaxvr.least_squares(form(X), y, l1=1e-5 if correlation else 0.05)
+    exact = Lasso(float(problem.regulariser.l1), fit_intercept=False, precompute=True, tol=1e-12)
+    least = problem.value(exact.set_params(max_iter=10**5).fit(X, y).coef_)
+    for result in jaxvr.solve(problem), jax.jit(jaxvr.solve)(problem):
+        assert result.converged
+        assert result.state.method.preconditioner.is_built == bool(correlation)
+        assert float(result.value) == pytest.approx(float(least), rel=1e-8)
+
+
 def test_a_preconditioner_that_cannot_serve_is_refused():
     problem = jaxvr.least_squares(scipy.sparse.eye_array(3), np.ones(3))
     with pytest.raises(ValueError, match="needs a dense X"):
@@ -111,6 +130,20 @@ def test_what_float32_cannot_see_is_not_misjudged(path, seed):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
+    ("path", "seed"),
+    [
+        pytest.param("nystrom/smooth", 100089, id="an old diagonal"),
+        pytest.param("diagonal/piecewise", 100039, id="rounding that looks concave"),
+    ],
+)
+def test_a_bound_does_not_rest_on_curvatures_that_have_faded(path, seed):
+    judgement = run(path, seed)[3]
+    assert judgement.verdict in ("converged", "stalled")
+    assert not judgement.understates
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
     ("path", "seed", "dtype"),
     [
         pytest.param("nystrom/smooth", 50037, "float64", id="a column whose curvature vanishes"),
@@ -126,6 +159,7 @@ def test_what_float32_cannot_see_is_not_misjudged(path, seed):
         pytest.param("diagonal/sets", 90048, "float64", id="a multiplier that is nearly right"),
         pytest.param("diagonal/sets", 90037, "float64", id="a simplex far smaller than a step"),
         pytest.param("diagonal/sets", 50045, "float32", id="a simplex that is tiny"),
+        pytest.param("sampled/sets", 100003, "float32", id="a gradient whose square overflows"),
         pytest.param("nystrom/sets", 50039, "float32", id="rounding off the edge of a ball"),
     ],
 )

@@ -126,7 +126,8 @@ def _bound(
 
     # Where the curvature is negative f is not convex, and only a stationary point can be claimed.
     concave = _is_concave(objective, solution)
-    remainder = select(concave, _left_if_concave(objective, point, solution, request), remainder)
+    left = functools.partial(_left_if_concave, objective, point, solution, request)
+    remainder = staging.cond(concave, left, remainder)
     promising = ~concave & (request.tight | (2 * decrease + remainder <= request.target))
     # The gradient's own rounding error counts for most along the flattest direction.
     rounding = objective.eps**2 / 16 * point.dispersion / flattest
@@ -255,7 +256,8 @@ def _left_if_concave(
 
     A loss that fades, as on classes that separate, keeps the rounding of its first curvatures.
     """
-    is_rounding = -solution.blocked_by * point.magnitude < objective.eps * request.null_value
+    loss = xp.abs(point.magnitude - objective.regulariser.total(point.w))
+    is_rounding = -solution.blocked_by * loss < objective.eps**0.9 * request.null_value
     return xp.maximum(solution.energy * objective.eps**-0.25, is_rounding * point.magnitude)
 
 

@@ -110,7 +110,7 @@ def test(
     closing = (last | stalled) & ((tol > 0) | xp.isinf(report.duality_gap))
     due = live & finite & (bound > target) & (closing | ((tol > 0) & (estimate <= target)))
     before_rounding = xp.maximum(xp.sqrt(target) - xp.sqrt(report.rounding), 0) ** 2
-    gap = certify(due, Request(before_rounding, closing, monitor.null_value))
+    gap = certify(due, Request(before_rounding, closing))
     upper = xp.fmin(add_gaps(xp.where(blind, xp.inf, gap.upper), report.rounding), bound)
 
     # Between certificates, and with no duality gap to show, the history holds the estimate.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxvr import staging
-from jaxvr.newton import conjugate_gradients, model
+from jaxvr.newton import conjugate_gradients, convexity, model
 from jaxvr.newton.conjugate_gradients import Iterate, Quadratic, Solution
 from jaxvr.newton.objective import Hessian, Objective, Point
 from jaxvr.newton.preconditioners import Preconditioner
@@ -46,7 +46,6 @@ class Request(NamedTuple):
 
     target: Array
     tight: Array
-    null_value: Array
     products: Any = MOST_PRODUCTS  # So many may be spent on it.
 
 
@@ -124,9 +123,10 @@ def _bound(
     remainder += staging.cond(deflated, faint, xp.zeros_like(remainder))
     step = step if face.plane is None else face.plane.expand(step)
 
-    # Where the curvature is negative f is not convex, and only a stationary point can be claimed.
+    # A negative curvature stops conjugate gradients short of any bound.
     concave = _is_concave(objective, solution)
-    left = functools.partial(_left_if_concave, objective, point, solution, request)
+    left = functools.partial(_left_if_concave, objective, point, solution, face, quadratic.diagonal)
+    spent = spent + concave * (not objective.is_convex) * xp.full_like(decrease, convexity.PASSES)
     remainder = staging.cond(concave, left, remainder)
     promising = ~concave & (request.tight | (2 * decrease + remainder <= request.target))
     # The gradient's own rounding error counts for most along the flattest direction.
@@ -191,7 +191,7 @@ def _newton_step(
     intercept. So every other phase steps in those alone, until only rounding is left.
     """
     regulariser, room = objective.regulariser, objective.room(point.value)
-    target, tight, _, limit = request
+    target, tight, limit = request
 
     def allowed(iterate: Iterate) -> Array:
         return xp.maximum(target - 2.2 * iterate.decrease, tight * iterate.decrease)
@@ -241,7 +241,7 @@ def _newton_step(
         return undecided & again & ~_is_concave(objective, solution)
 
     zero = xp.zeros_like(point.value)
-    first = Solution(Iterate.first(face.gradient), zero, zero + xp.nan, zero)
+    first = Solution(Iterate.first(face.gradient), zero, zero + xp.nan, zero, face.gradient)
     return staging.while_loop(go_on, phase, (first, zero + xp.inf, zero))[:2]
 
 
@@ -250,15 +250,16 @@ def _is_concave(objective: Objective, solution: Solution) -> Array:
 
 
 def _left_if_concave(
-    objective: Objective, point: Point, solution: Solution, request: Request
+    objective: Objective, point: Point, solution: Solution, face: Face, diagonal: Array
 ) -> Array:
-    """A measure of the gradient, or the whole loss if only rounding may have looked concave.
-
-    A loss that fades, as on classes that separate, keeps the rounding of its first curvatures.
-    """
-    loss = xp.abs(point.magnitude - objective.regulariser.total(point.w))
-    is_rounding = -solution.blocked_by * loss < objective.eps**0.9 * request.null_value
-    return xp.maximum(solution.energy * objective.eps**-0.25, is_rounding * point.magnitude)
+    """A measure of the gradient if f is shown not to be convex, and otherwise all of f."""
+    stationary = solution.energy * objective.eps**-0.25
+    everything = xp.maximum(stationary, point.magnitude)
+    if objective.is_convex:
+        return everything
+    direction = solution.direction if face.plane is None else face.plane.expand(solution.direction)
+    is_refuted = convexity.is_refuted(objective, point, direction, solution.blocked_by, diagonal)
+    return select(is_refuted, stationary, everything)
 
 
 @light

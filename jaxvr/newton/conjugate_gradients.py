@@ -43,7 +43,8 @@ class Solution(NamedTuple):
     kept: Iterate  # Any later steps had only rounding noise to go by, and made the error worse.
     products: Array
     blocked_by: Array  # This is the curvature that was too low to go on, or else NaN.
-    energy: Array  # This is rᵀP⁻¹r, for the residual before the last product.
+    energy: Array  # This is rᵀP⁻¹r, for the residual before the last product,
+    direction: Array  # which was with this.
 
 
 class _Directions(NamedTuple):
@@ -82,7 +83,7 @@ def minimise(
         return iterate._replace(error=error(iterate.gradient))
 
     def iterate(carry: _Carry) -> _Carry:
-        (kept, products, _, _), last, known, deflations = carry
+        (kept, products, *_), last, known, deflations = carry
         smoothed = model.precondition(last.gradient)
         # A factor with a tiny ridge magnifies the null space until nothing else shows.
         plainly = functools.partial(_by_diagonal, last.gradient, smoothed, model.diagonal)
@@ -104,7 +105,7 @@ def minimise(
         )
         last, count = select(is_null, (kept, 0 * known.held), (last, known.held))
         blocked_by = select(curved | is_null, zero + xp.nan, xp.fmin(curvature, zero))
-        solution = Solution(kept, products + 1, blocked_by, energy)
+        solution = Solution(kept, products + 1, blocked_by, energy, direction)
         return _Carry(solution, last, known._replace(held=count), deflations + is_null)
 
     start, zero = measured(start), xp.zeros_like(start.decrease)
@@ -112,7 +113,8 @@ def minimise(
     none = _Directions(
         staging.zeros(shape, zero.dtype), staging.zeros(shape, zero.dtype), xp.int32(0)
     )
-    first = _Carry(Solution(start, zero, zero + xp.nan, zero + xp.inf), start, none, zero)
+    unstarted = Solution(start, zero, zero + xp.nan, zero + xp.inf, start.step)
+    first = _Carry(unstarted, start, none, zero)
     return staging.while_loop(
         lambda carry: xp.isnan(carry.solution.blocked_by) & go_on(carry.solution), iterate, first
     ).solution

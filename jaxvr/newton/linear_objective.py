@@ -101,6 +101,10 @@ class LinearObjective(Objective):
     def is_quadratic(self) -> bool:
         return self.design.model.row_loss.quadratic
 
+    @property
+    def is_convex(self) -> bool:
+        return self.design.model.row_loss.convex
+
     def evaluate(self, w: Array, rows: Predictions | None = None) -> Point:
         rows = self._predict(w) if rows is None else rows
         return self._between(w, rows, rows, xp.ones_like(rows.error))

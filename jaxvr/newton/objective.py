@@ -215,6 +215,11 @@ class Objective(abc.ABC):
         return v
 
     @property
+    def is_convex(self) -> bool:
+        """Whether that is known."""
+        return False
+
+    @property
     def may_separate(self) -> Any:
         """Whether f has no minimiser if some w puts every example in its class."""
         return xp.zeros((), bool)

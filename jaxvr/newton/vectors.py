@@ -15,7 +15,7 @@ def add(x: Array, y: Array, scale: Array | float = 1.0) -> Array:
 
 
 @light
-def scaled(v: Array, factor: float) -> Array:
+def scaled(v: Array, factor: float | Array) -> Array:
     return factor * v
 
 

@@ -101,12 +101,12 @@ class Block:
         """The lanes take turns, with the same programs as a single solve."""
         gaps = jax.tree.map(np.array, Gap.unknown(xp.zeros_like(request.target)))
         for lane in map(tuple, np.argwhere(due)):
-            place, at, *own = jax.tree.map(
-                operator.itemgetter(lane), (self.places, params, *request[:3])
+            place, at, target, tight = jax.tree.map(
+                operator.itemgetter(lane), (self.places, params, *request[:2])
             )
             task = self.job.lane(place)
             stepper = Stepper.of(task.problem, task.method, self.job.init)
-            gap = stepper.certify(None, at, due[lane], Request(*own))
+            gap = stepper.certify(None, at, due[lane], Request(target, tight))
             for column, entry in zip(gaps, gap, strict=True):
                 staging.write(column, lane, entry)
         return gaps

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxvr
+from jaxvr.newton import convexity
+from jaxvr.newton.flattening import flatten
 from tests.data import assert_promise_kept, model
 
 
@@ -44,6 +46,24 @@ def test_an_embedding_table():
     assert_allclose(
         result.params, sums / (np.bincount(ids, minlength=3000) + 4e-3)[:, None], atol=2e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_convex"),
+    [
+        (lambda w, x: (w[0] * w[1] - x) ** 2, False),
+        (lambda w, x: jnp.cos(w[0] - 1) + (w[1] - x) ** 2, False),
+        (lambda w, x: (w[0] + w[1] - 2 * x) ** 2, True),
+        (lambda w, x: jax.nn.softplus(1e3 * x * (w[0] + w[1])), True),
+    ],
+    ids=["a valley", "a saddle", "a flat direction", "a straight line"],
+)
+def test_only_an_objective_that_is_not_convex_is_shown_to_be(loss, is_convex):
+    w = np.ones(2)
+    objective = flatten(jaxvr.finite_sum(loss, np.array([0.5, 1.5])), w)
+    point = objective.evaluate(w[None])
+    refuted = convexity.is_refuted(objective, point, np.array([[1.0, -0.1]]), -1e-6, w[None])
+    assert refuted != is_convex
 
 
 def test_a_network_reaches_a_stationary_point():

@@ -135,6 +135,7 @@ def test_what_float32_cannot_see_is_not_misjudged(path, seed):
         pytest.param("nystrom/smooth", 100089, id="an old diagonal"),
         pytest.param("diagonal/piecewise", 100039, id="rounding that looks concave"),
         pytest.param("sampled/piecewise", 120164, id="the same beside a larger penalty"),
+        pytest.param("diagonal/piecewise", 130014, id="the same in one class"),
     ],
 )
 def test_a_bound_does_not_rest_on_curvatures_that_have_faded(path, seed):

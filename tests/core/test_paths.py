@@ -108,38 +108,34 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("path", "seed"),
+    ("path", "seed", "dtype"),
     [
-        pytest.param("sampled/groups", 20015, id="columns that differ in their last bits"),
-        pytest.param("sampled/groups", 40006, id="a time that varies in few rows"),
-        pytest.param("nystrom/smooth", 30038, id="an identifier beside one-hot columns"),
-        pytest.param("nystrom/piecewise", 30036, id="an l1 below the gradient's rounding"),
-        pytest.param("cholesky/piecewise", 30046, id="a loss that falls until it underflows"),
-        pytest.param("cholesky/piecewise", 40032, id="columns that differ only by rounding"),
-        pytest.param("nystrom/smooth", 80009, id="a flat direction that goes unnoticed"),
-        pytest.param("sampled/piecewise", 50039, id="rounding that looks concave"),
-        pytest.param("nystrom/smooth", 40089, id="offsets that blur the value"),
-        pytest.param("diagonal/smooth", 40074, id="an l2 below the gradient's rounding"),
+        pytest.param(
+            "sampled/groups", 20015, "float32", id="columns that differ in their last bits"
+        ),
+        pytest.param("sampled/groups", 40006, "float32", id="a time that varies in few rows"),
+        pytest.param("nystrom/smooth", 30038, "float32", id="an identifier beside one-hot columns"),
+        pytest.param(
+            "nystrom/piecewise", 30036, "float32", id="an l1 below the gradient's rounding"
+        ),
+        pytest.param(
+            "cholesky/piecewise", 30046, "float32", id="a loss that falls until it underflows"
+        ),
+        pytest.param(
+            "cholesky/piecewise", 40032, "float32", id="columns that differ only by rounding"
+        ),
+        pytest.param("nystrom/smooth", 80009, "float32", id="a flat direction that goes unnoticed"),
+        pytest.param("sampled/piecewise", 50039, "float32", id="rounding that looks concave"),
+        pytest.param("nystrom/smooth", 40089, "float32", id="offsets that blur the value"),
+        pytest.param("diagonal/smooth", 40074, "float32", id="an l2 below the gradient's rounding"),
+        pytest.param("nystrom/smooth", 100089, "float64", id="an old diagonal"),
+        pytest.param("diagonal/piecewise", 100039, "float64", id="rounding that looks concave"),
+        pytest.param("sampled/piecewise", 120164, "float64", id="the same beside a larger penalty"),
+        pytest.param("diagonal/piecewise", 130014, "float64", id="the same in one class"),
     ],
 )
-def test_what_float32_cannot_see_is_not_misjudged(path, seed):
-    judgement = run(path, seed, np.float32)[3]
-    assert judgement.verdict in ("converged", "stalled")
-    assert not judgement.understates
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("path", "seed"),
-    [
-        pytest.param("nystrom/smooth", 100089, id="an old diagonal"),
-        pytest.param("diagonal/piecewise", 100039, id="rounding that looks concave"),
-        pytest.param("sampled/piecewise", 120164, id="the same beside a larger penalty"),
-        pytest.param("diagonal/piecewise", 130014, id="the same in one class"),
-    ],
-)
-def test_a_bound_does_not_rest_on_curvatures_that_have_faded(path, seed):
-    judgement = run(path, seed)[3]
+def test_what_rounding_hides_is_not_misjudged(path, seed, dtype):
+    judgement = run(path, seed, dtype)[3]
     assert judgement.verdict in ("converged", "stalled")
     assert not judgement.understates
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,8 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite's time is nearly all compilation, of programs that then run on tiny inputs.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000)  # Tracing makes millions of small objects.
 if jax.__version_info__ < (0, 11):  # its older code generator takes half the time
     os.environ["XLA_FLAGS"] = (
         f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"

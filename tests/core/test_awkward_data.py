@@ -50,6 +50,7 @@ def gap_beside_one_hot(numeric, rare, y, l2, params):
     return (value(found) - value(best)) / (value(null) - value(best))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("column", "dtype", "l2"),
     [

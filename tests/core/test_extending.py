@@ -95,6 +95,7 @@ def test_a_likelihood_without_a_maximum_does_not_converge(x64):
     assert not result.converged
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_value_that_a_linear_models_loss_closes_over():
     X, y = np.array([[1.0], [2.0], [3.0]]), np.array([1.0, 3.0, 2.0])
 

@@ -35,6 +35,7 @@ def test_float64_converges_and_is_right(family):
         assert found == "converged" or (found != "wrong" and not has_minimiser), seed
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["least_squares", "poisson", "multinomial"])
 def test_float32_is_never_wrong(kind):
     found = verdicts((kind, (200, 6), True), np.float32, 14)

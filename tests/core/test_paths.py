@@ -10,6 +10,7 @@ from sklearn.linear_model import Lasso
 import jaxvr
 from tests import data
 from tests.hard_paths import PATHS, path_method, path_problem, run
+from tests.marks import each
 from tests.oracle import Ball, Groups, Simplex
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -18,12 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # These have each preconditioner and each kind of step once. The rest combine them in other ways.
 SPANNING = {"woodbury/smooth", "sampled/smooth", "cholesky/piecewise", "nystrom/groups"}
 SPANNING |= {"diagonal/prox", "cholesky/sets"}
-paths = pytest.mark.parametrize(
-    "path", [pytest.param(p, marks=[pytest.mark.exhaustive] * (p not in SPANNING)) for p in PATHS]
-)
 
 
-@paths
+@each("path", PATHS, always=SPANNING)
 def test_hard_problems_keep_the_promise(path):
     # With only a proximal step to go by, a run may honestly fail on such columns.
     by_prox = path.endswith("prox")
@@ -34,7 +32,7 @@ def test_hard_problems_keep_the_promise(path):
         assert judgement.verdict == "converged" or by_prox, seed
 
 
-@paths
+@each("path", PATHS, always=["sampled/smooth", "cholesky/piecewise"])
 def test_eager_and_traced_solves_agree(path):
     hard, method = path_problem(path, 0)[0], path_method(path, 0)
     model = data.model("logistic", *hard.X.shape)
@@ -100,6 +98,7 @@ def test_a_preconditioner_that_cannot_serve_is_refused():
         jaxvr.preconditioned_svrg(preconditioner="jacobi")
 
 
+@pytest.mark.exhaustive
 def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
     judgement = run("diagonal/prox", 7010, np.float32, max_epochs=8)[3]
     assert judgement.verdict != "wrong"

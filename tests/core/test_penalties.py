@@ -74,6 +74,7 @@ def test_the_oracle_measures_a_gap_with_l1():
     assert_allclose(m.gaps(off)[0], float(expected), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("share", [0.3, 0.003])
 def test_a_lasso_among_many_columns_takes_few_epochs(share):
     for seed in range(4):

@@ -72,6 +72,7 @@ def test_float64_input_with_x64_off_stalls_and_says_why(x64_off):
     assert "solved in float32" in jaxvr.solve(problem, tol=1e-5).message
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("path", "seed"), [("sampled/groups", 14), ("diagonal/smooth", 21)])
 def test_a_run_that_float32_stalls_is_finished_in_float64(path, seed, monkeypatch):
     _, _, result, judgement = run(path, seed, np.float32)
@@ -111,6 +112,7 @@ def test_calls_of_any_length_give_the_same_bits(shape):
     jax.tree.map(assert_array_equal, whole.state.method, part.state.method)
 
 
+@pytest.mark.exhaustive
 def test_under_jit_bad_values_never_converge():
     m = model("logistic")
 
@@ -171,6 +173,7 @@ def test_a_method_of_ones_own():
     assert_promise_kept(m, jaxvr.solve(m.problem(), Descent()))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "shape", [(400_000, 50), (300, 100_000), (6000, 50_000)], ids=["tall", "wide", "large"]
 )

@@ -79,6 +79,7 @@ def test_a_coefficient_that_the_problem_does_not_determine_has_derivative_nan():
     assert_allclose(by_y[[0, 1, 4]], exact[[0, 1, 4]], atol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_the_elastic_net_in_a_box_follows_its_face_and_its_bound():
     X, y, _ = data()
     theta = np.array([0.25, 0.05, 1.2])
@@ -122,6 +123,7 @@ def test_softmax_matches_differences_although_its_hessian_is_singular():
     assert_allclose(jax.jit(jax.grad(by_rule))(0.1), difference(by_oracle, 0.1, 1, 1e-4), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_finite_sum_has_two_forward_derivatives_in_a_value_that_its_loss_closes_over():
     X, y, _ = data()
 

@@ -24,6 +24,7 @@ with ocp.StandardCheckpointer() as checkpointer:
 """
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_carries_on_exactly_from_an_orbax_checkpoint(tmp_path):
     whole = jaxvr.solve(problem(), METHODS["svrg"], key=7, tol=0, max_epochs=2 * EPOCHS).state
     with ocp.StandardCheckpointer() as checkpointer:

@@ -13,10 +13,12 @@ from scipy.sparse import csr_array
 
 import jaxvr
 from jaxvr import LinearParams, Status
+from tests.marks import each
 from tests.methods.support import KEY, METHODS, PLAIN, last, model, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxvr.ConvergenceWarning")
 every_method = pytest.mark.parametrize("name", METHODS)
+every_method_slowly = each("name", METHODS, always=["preconditioned_svrg", "svrg"])
 
 
 def tolerance(name, tol):
@@ -63,7 +65,7 @@ def test_new_data_keys_and_penalties_compile_nothing(name, compilations):
     assert len(values) == 2 and not compilations
 
 
-@every_method
+@every_method_slowly
 def test_a_saved_state_resumes_exactly(name):
     data = weighted_logistic()
     whole, part = solve(name, data, 0.0), solve(name, data, 0.05)
@@ -85,7 +87,7 @@ def nested(first, rest):
     return {"first": np.zeros(3, first), "rest": (np.zeros((), rest),)}
 
 
-@every_method
+@every_method_slowly
 def test_a_mixed_precision_pytree_under_jit_and_vmap_with_x64_off(name, x64_off):
     data, tol = model("least_squares"), tolerance(name, 1e-3)
     strengths = np.array([0.01, 0.3, np.nan], np.float32)
@@ -157,7 +159,7 @@ def count_passes(function, problem):
     return reported, {kind: COUNTS[kind] / problem.n for kind in ("gradients", "products")}
 
 
-@every_method
+@every_method_slowly
 def test_passes_are_the_gradients_really_evaluated(name):
     data, method = (
         model("least_squares"),
@@ -190,7 +192,7 @@ def test_a_solves_passes_include_its_certificates(name):
     assert reported == pytest.approx(counts["gradients"] + counts["products"])
 
 
-@pytest.mark.parametrize("name", [*PLAIN, "svrg_mean"])
+@each("name", [*PLAIN, "svrg_mean"], always=["svrg"])
 def test_l1_on_sparse_data_gives_the_closed_form_with_exact_zeros(name):
     make = PLAIN.get(name, functools.partial(jaxvr.svrg, snapshot="mean"))
     method = make() if name == "gd" else make(sampling="importance")

@@ -54,6 +54,7 @@ def test_an_automatic_step_that_proves_too_long_is_cut_and_the_epoch_redone():
     assert states.cut[-1] == pytest.approx(1)  # once the curvature is known, the cut is undone
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gd", "sgd", "free_svrg", "loopless_svrg", "saga", "katyusha"])
 def test_a_method_with_a_memory_survives_cuts_too(name):
     states = jax.device_get(run(getattr(jaxvr, name)(), steepening(), epochs=200))
@@ -61,6 +62,7 @@ def test_a_method_with_a_memory_survives_cuts_too(name):
     assert states.params.coef[-1, 0] == pytest.approx(np.log(300))
 
 
+@pytest.mark.exhaustive
 def test_a_given_step_is_obeyed_and_a_diverging_lane_harms_no_other():
     data = model("least_squares")
     L = (data.X**2).sum(axis=1).max()

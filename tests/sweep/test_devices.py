@@ -37,6 +37,7 @@ def test_four_devices(pytestconfig):
     assert list(run_processes(pytestconfig.rootpath, [])) == [CHECKS]
 
 
+@pytest.mark.exhaustive
 def test_two_processes_on_loopback(pytestconfig):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -106,6 +106,7 @@ def test_lanes_share_their_batches_and_no_buffer_holds_the_data_for_each(problem
     assert not any({lanes, D} < set(shape) and {N, batch} & set(shape) for shape in shapes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("n", "d", "l1", "transform"),
     [
@@ -154,6 +155,7 @@ def test_a_warm_lane_of_a_general_loss_measures_progress_from_init():
     np.testing.assert_allclose(results.state.monitor.null_value, 41 / 6)
 
 
+@pytest.mark.exhaustive
 def test_a_users_method_and_loss_under_jit():
     problem = jaxvr.finite_sum(half_square, [1.0, 2.0, 6.0])
 

@@ -51,6 +51,7 @@ def test_each_lane_keeps_its_promise(stacked, penalty, form):
     assert resumed.passes > result.passes
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::jaxvr.ConvergenceWarning")
 def test_hard_lanes_are_right_together_or_else_alone(stacked):
     for seed in range(12):

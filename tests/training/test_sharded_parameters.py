@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxvr
 
 
+@pytest.mark.exhaustive
 def test_sharded_parameters_give_the_same_run_and_a_state_sharded_like_them():
     run = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

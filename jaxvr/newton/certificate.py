@@ -115,7 +115,7 @@ def _bound(
     face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
-    step, _, decrease, flattest, _, deflated = solution.kept
+    step, _, decrease, flattest, _, deflated, _ = solution.kept
     # A slope that was dropped as rounding may have been a penalty's, if that is as faint.
     faint = functools.partial(
         objective.regulariser.faint, point.w, quadratic.least_slope, quadratic.diagonal
@@ -176,6 +176,8 @@ def _in_float32(
     coarse = staging.cond(is_doubtful, lambda: objective.has_weak_l2(diagonal), is_doubtful)
     # A slope that was dropped may have been worth this much against l2.
     hidden = deflated * _gain_against(objective.regulariser.l2, diagonal, least_slope)
+    # Without l2 it may last as far again as w has come, as for a class of very little weight.
+    hidden += solution.kept.dropped * xp.sqrt(squared_norm(point.w, diagonal))
     whole = add_gaps(upper, hidden)
     doubted = deflated & (upper <= target) & (whole > target)
     coarse |= doubted | _is_concave(objective, solution)

@@ -30,21 +30,22 @@ class Iterate(NamedTuple):
     decrease: Array
     flattest: Array  # This is the least curvature along which the step has moved.
     error: Array
-    deflated: Array  # A part of the gradient has been dropped as rounding.
+    deflated: Array  # A part of the gradient has been dropped as rounding,
+    dropped: Array  # whose slopes add up to this.
 
     @staticmethod
     def first(gradient: Array) -> "Iterate":
         zero = xp.zeros((), gradient.dtype)
         step = staging.zeros(gradient.shape, zero.dtype)
-        return Iterate(step, gradient, zero, zero + 1, zero, zero > 0)
+        return Iterate(step, gradient, zero, zero + 1, zero, zero > 0, zero)
 
 
 class Solution(NamedTuple):
     kept: Iterate  # Any later steps had only rounding noise to go by, and made the error worse.
     products: Array
     blocked_by: Array  # This is the curvature that was too low to go on, or else NaN.
-    energy: Array  # This is rᵀP⁻¹r, for the residual before the last product,
-    direction: Array  # which was with this.
+    energy: Array  # This is rᵀP⁻¹r, for the residual before the last product.
+    direction: Array  # The last product was with this.
 
 
 class _Directions(NamedTuple):
@@ -179,13 +180,16 @@ def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> t
         xp.fmin(now.flattest, curvature / size),
         now.error,
         now.deflated,
+        now.dropped,
     )
     return new, xp.abs(energy) / xp.sqrt(size), curvature / size
 
 
 @light
 def _deflate(iterate: Iterate, null: Array, diagonal: Array) -> Iterate:
-    share = dot(null, iterate.gradient) / dot(null, diagonal * null)
+    slope, size = dot(null, iterate.gradient), dot(null, diagonal * null)
     return iterate._replace(
-        gradient=iterate.gradient - share * diagonal * null, deflated=xp.ones((), bool)
+        gradient=iterate.gradient - slope / size * diagonal * null,
+        deflated=xp.ones((), bool),
+        dropped=iterate.dropped + xp.abs(slope) / xp.sqrt(size),
     )

@@ -14,6 +14,7 @@ from jaxvr.methods.preconditioned_state import PreconditionedState, blank_memory
 from jaxvr.methods.stepper import Report, Stepper, Watch
 from jaxvr.newton import certificate, conjugate_gradients, directions
 from jaxvr.newton.certificate import Gap
+from jaxvr.newton.epoch import Epoch
 from jaxvr.newton.flattening import basis_for, flatten_merged, plan_for
 from jaxvr.newton.line_search import Line
 from jaxvr.newton.objective import Objective, Point, Rules
@@ -75,7 +76,7 @@ class PreconditionedStepper(Stepper):
         stale = self._policy(state).is_stale(state.preconditioner)
         state = staging.when(stale, _refreshed, state, self, key)
         point, plan, policy = state.point, self.plan, self._policy(state)
-        epoch = directions.Epoch(
+        epoch = Epoch(
             self.objective,
             plan,
             point,

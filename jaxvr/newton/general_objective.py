@@ -261,8 +261,8 @@ def _dual_point(hessian: GeneralHessian, step: Array, inflation: Array | None) -
 
 @light
 def _probe(diagonal: Array, l2: Array, eps: float) -> Array:
-    """Irregular amounts of the coordinates that have no l2 to speak of."""
-    amounts = xp.cos(xp.arange(diagonal.shape[1], dtype=diagonal.dtype) ** 2)[None]
+    """Random amounts of the coordinates that have no l2 to speak of."""
+    amounts = sampling.noise(xp.zeros(2, xp.uint32), diagonal.shape, 5) - 0.5
     return xp.where(l2 < eps * diagonal, amounts / xp.sqrt(diagonal), 0)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxvr.newton.directions import Effort
+from jaxvr.newton.epoch import Effort
 from jaxvr.newton.objective import Move, Objective, Point
 from jaxvr.newton.plan import Plan
 from jaxvr.newton.preconditioners import Preconditioner

@@ -58,6 +58,7 @@ class Epoch(NamedTuple):
         return Subproblem(self.point.w, self.point.grad, self.regulariser.pieces, self.diagonal)
 
     def along(self, direction: Array) -> Line:
+        direction = self.objective.without_shift(self.point.w, direction)
         return ray(self.regulariser, self.point.w, self.point.grad, direction)
 
     def towards(self, end: Array) -> Line:

@@ -159,8 +159,7 @@ class LinearObjective(Objective):
         return Move(new, best, -t * line.slope / 2, 1, roughly)
 
     def hessian(self, point: Point) -> LinearHessian:
-        shared = self.centres_outputs and len(self.regulariser.l2) == 1
-        return LinearHessian(self.design, point.rows, self.regulariser.l2, shared)
+        return LinearHessian(self.design, point.rows, self.regulariser.l2, self._has_free_shift)
 
     def sample(self, point: Point, batch: Batch) -> LinearHessian:
         return tree.replace(_sample(self.hessian(point), batch), l2=self.regulariser.l2)
@@ -201,6 +200,15 @@ class LinearObjective(Objective):
         if not self.design.model.row_loss.shift_invariant:
             return v
         return v._replace(intercept=v.intercept - v.intercept.mean())
+
+    def without_shift(self, w: Array, step: Array) -> Array:
+        # Beside a huge column, l2 is too faint to bring back a shift that all classes share.
+        return _centring(w, step) if self._has_free_shift else step
+
+    @property
+    def _has_free_shift(self) -> bool:
+        """Whether the classes' coefficients add up to 0 at the minimum."""
+        return self.centres_outputs and len(self.regulariser.l2) == 1
 
     @property
     def may_separate(self) -> Array:
@@ -255,6 +263,11 @@ def _column_means(design: Design) -> Array:
     ones = xp.full((model.n, *model.outputs), xp.asarray(row, dtype))
     means = tree.replace(design, centre=xp.zeros(model.X.shape[1], dtype)).backward(ones)
     return _finite_coefficients(means)
+
+
+@light
+def _centring(w: Array, step: Array) -> Array:
+    return step - (w + step).mean(axis=0, keepdims=True)
 
 
 @light

@@ -214,6 +214,10 @@ class Objective(abc.ABC):
         """A change in the parameters, without any part that can never change f."""
         return v
 
+    def without_shift(self, w: Array, step: Array) -> Array:
+        """The step, corrected so that it leaves nothing in w that only l2 can see."""
+        return step
+
     @property
     def is_convex(self) -> bool:
         """Whether that is known."""

@@ -150,6 +150,7 @@ def test_what_rounding_hides_is_not_misjudged(path, seed, dtype):
         pytest.param("sampled/smooth", 70074, "float64", id="a step into a plateau"),
         pytest.param("sampled/smooth", 70010, "float32", id="a constant column's inexact mean"),
         pytest.param("cholesky/smooth", 70057, "float64", id="classes that are far out already"),
+        pytest.param("nystrom/smooth", 200078, "float64", id="a shift that all classes share"),
         pytest.param("nystrom/sets", 50040, "float64", id="a pivot that runs out"),
         pytest.param("nystrom/sets", 90073, "float32", id="rounding off a simplex"),
         pytest.param("diagonal/sets", 90092, "float64", id="a singular Hessian in a ball"),

@@ -70,9 +70,10 @@ class Smooth:
 
     @light
     def faint(self, w: Array, slope: Array, diagonal: Array) -> Array:
-        """The part of `value` whose slopes are below this, in the metric of the diagonal."""
-        is_faint = self.steepest < slope * xp.sqrt(diagonal)
-        return xp.where(is_faint, self.steepest * xp.abs(w), 0).sum()
+        """The part of `total` whose slopes are below this, in the metric of the diagonal."""
+        least, size = slope * xp.sqrt(diagonal), xp.abs(w)
+        of_norms = xp.where(self.steepest < least, self.steepest * size, 0)
+        return (of_norms + xp.where(self.l2 * size < least, self.l2 * size**2 / 2, 0)).sum()
 
     @light
     def is_weak(self, diagonal: Array, eps: float, first: int) -> Array:

@@ -115,12 +115,12 @@ def _bound(
     face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
-    step, _, decrease, flattest, _, deflated, _ = solution.kept
+    step, _, decrease, flattest, _, deflated, _, forgone = solution.kept
     # A slope that was dropped as rounding may have been a penalty's, if that is as faint.
     faint = functools.partial(
         objective.regulariser.faint, point.w, quadratic.least_slope, quadratic.diagonal
     )
-    remainder += staging.cond(deflated, faint, xp.zeros_like(remainder))
+    remainder += forgone + staging.cond(deflated, faint, xp.zeros_like(remainder))
     step = step if face.plane is None else face.plane.expand(step)
 
     # A negative curvature stops conjugate gradients short of any bound.

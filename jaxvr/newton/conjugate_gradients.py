@@ -20,6 +20,7 @@ class Quadratic(NamedTuple):
     product: Callable[[Array], Array]  # v ↦ Hv
     precondition: Callable[[Array], Array]  # r ↦ P⁻¹r, which may confine steps to a subspace
     diagonal: Array
+    l2: Array  # H is at least this diagonal, whatever its products say.
     least_curvature: float  # A smaller one cannot be told from rounding,
     least_slope: Array  # and nor can a smaller slope.
 
@@ -31,13 +32,14 @@ class Iterate(NamedTuple):
     flattest: Array  # This is the least curvature along which the step has moved.
     error: Array
     deflated: Array  # A part of the gradient has been dropped as rounding,
-    dropped: Array  # whose slopes add up to this.
+    dropped: Array  # whose slopes add up to this,
+    forgone: Array  # and could gain this much where l2 shows that H is not flat.
 
     @staticmethod
     def first(gradient: Array) -> "Iterate":
         zero = xp.zeros((), gradient.dtype)
         step = staging.zeros(gradient.shape, zero.dtype)
-        return Iterate(step, gradient, zero, zero + 1, zero, zero > 0, zero)
+        return Iterate(step, gradient, zero, zero + 1, zero, zero > 0, zero, zero)
 
 
 class Solution(NamedTuple):
@@ -101,9 +103,8 @@ def minimise(
         # A product errs by enough to make the curvature of a null direction a little negative.
         is_null = ~curved & (curvature > -(model.least_curvature**0.5))
         is_null &= (slope <= model.least_slope) & (deflations < _MOST_DEFLATIONS)
-        kept = staging.cond(
-            is_null, lambda: measured(_deflate(kept, direction, model.diagonal)), kept
-        )
+        scales = model.diagonal, model.l2, model.least_curvature
+        kept = staging.cond(is_null, lambda: measured(_deflate(kept, direction, *scales)), kept)
         last, count = select(is_null, (kept, 0 * known.held), (last, known.held))
         blocked_by = select(curved | is_null, zero + xp.nan, xp.fmin(curvature, zero))
         solution = Solution(kept, products + 1, blocked_by, energy, direction)
@@ -173,23 +174,22 @@ def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> t
     curvature, size = dot(direction, image), dot(direction, diagonal * direction)
     energy = -dot(now.gradient, direction)
     length = energy / curvature
-    new = Iterate(
-        now.step + length * direction,
-        now.gradient + length * image,
-        now.decrease + length * energy / 2,
-        xp.fmin(now.flattest, curvature / size),
-        now.error,
-        now.deflated,
-        now.dropped,
+    new = now._replace(
+        step=now.step + length * direction,
+        gradient=now.gradient + length * image,
+        decrease=now.decrease + length * energy / 2,
+        flattest=xp.fmin(now.flattest, curvature / size),
     )
     return new, xp.abs(energy) / xp.sqrt(size), curvature / size
 
 
 @light
-def _deflate(iterate: Iterate, null: Array, diagonal: Array) -> Iterate:
+def _deflate(iterate: Iterate, null: Array, diagonal: Array, l2: Array, least: float) -> Iterate:
     slope, size = dot(null, iterate.gradient), dot(null, diagonal * null)
+    curvature = dot(null, l2 * null)
     return iterate._replace(
         gradient=iterate.gradient - slope / size * diagonal * null,
         deflated=xp.ones((), bool),
         dropped=iterate.dropped + xp.abs(slope) / xp.sqrt(size),
+        forgone=iterate.forgone + xp.where(curvature > least * size, slope**2 / curvature / 2, 0),
     )

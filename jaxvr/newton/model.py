@@ -34,6 +34,7 @@ def on_face(
         product,
         lambda r: preconditioner.precondition(hessian, r, free),
         objective.uncentred(diagonal, point),
+        objective.regulariser.l2,
         # Columns that differ by a smaller share than eps^0.8 count as the same.
         least_curvature=objective.eps**1.6,
         least_slope=_GRADIENT_ERROR * objective.eps * xp.sqrt(point.dispersion),

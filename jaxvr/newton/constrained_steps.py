@@ -17,6 +17,7 @@ from jaxvr.staging import light, select, xp
 _MOST_ROUNDS = 12
 _MOST_PRODUCTS = 2000  # No round starts once an epoch has taken so many.
 _MOST_PIVOTS = 4
+_NEGLIGIBLE = 0.01  # A step may give away this share of what it gains.
 
 
 def in_ball(
@@ -27,19 +28,20 @@ def in_ball(
 
     def improve(carry: tuple) -> tuple:
         mu, _, products, rounds, _ = carry
-        face = _face_for(ball, w, point.grad, mu)
+        face = ball.face_for(mu, w, point.grad)
         step, some = newton_step(face)
         end, normal, norm = _reached(ball, w, step)
-        settled = (xp.abs(norm - ball.size) <= 16 * eps * ball.size) | (
-            (mu == 0) & (norm < ball.size)
-        )
+        # A point inside gives away this much, so a tiny multiplier need not be found exactly.
+        loss = mu * xp.maximum(ball.size**2 - norm**2, 0) / 2
+        gain = face.excess - vectors.dot(face.gradient, step) / 2 - loss
+        settled = xp.abs(norm - ball.size) <= 16 * eps * ball.size
+        settled |= (norm < ball.size) & (loss <= _NEGLIGIBLE * xp.maximum(gain, 0))
         change, more = staging.cond(
-            ~settled, lambda: newton_step(face._replace(gradient=normal)), (step, 0 * some)
+            ~settled, lambda: newton_step(face._replace(gradient=normal)), (0 * step, 0 * some)
         )
         new, end = _next_multiplier(ball, mu, end, normal, norm, change)
-        # At μ = 0 a singular Hessian leaves no derivative, so its curvature along the step will do.
-        is_stuck = (new == 0) & (norm > ball.size)
-        new = select(is_stuck, xp.abs(vectors.dot(face.gradient, step)) / norm**2, new)
+        harmless = _NEGLIGIBLE * gain / ball.size**2
+        new = xp.maximum(new, harmless)
         settled |= xp.abs(new - mu) <= eps**0.5 * mu
         return new, end, products + some + more, rounds + 1, settled
 
@@ -73,11 +75,6 @@ def on_simplex(
     zero = xp.zeros((), point.w.dtype)
     first = (simplex.plane(point.w, point.grad, diagonal), point.w, zero, zero, zero == 0)
     return staging.while_loop(lambda c: c[4] & (c[3] < _MOST_PIVOTS), attempt, first)[1:3]
-
-
-@light
-def _face_for(ball: Ball, w: Array, grad: Array, mu: Array) -> Face:
-    return Face(grad + mu * ball.members * w, w == w, mu * ball.members)
 
 
 @light

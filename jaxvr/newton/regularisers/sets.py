@@ -35,7 +35,10 @@ class Ball(Proximal):
 
     @light
     def face(self, w: Array, grad: Array, diagonal: Array) -> Face:
-        mu = self.multiplier(w, grad, diagonal)
+        return self.face_for(self.multiplier(w, grad, diagonal), w, grad)
+
+    @light
+    def face_for(self, mu: Array, w: Array, grad: Array) -> Face:
         slack = xp.abs(self.size**2 - dot(w, self.members * w)) / 2
         return Face(grad + mu * self.members * w, w == w, mu * self.members, mu * slack)
 

@@ -152,7 +152,9 @@ def _track(report: Report, old: Monitor) -> Monitor:
     improved = (value < old.best_value - report.noise - report.rounding) | (
         norm < old.best_gradient_norm
     )
-    moving = improved | (value > old.best_value + report.margin + 4 * report.rounding)
+    # A run that swings about above its best is no stall, but one that creeps up by rounding is.
+    above = value > old.best_value + report.margin + 4 * report.rounding
+    moving = improved | (above & (xp.abs(decrease) > report.margin))
     return tree.replace(
         old,
         value=value,

@@ -21,7 +21,8 @@ class Quadratic(NamedTuple):
     precondition: Callable[[Array], Array]  # r ↦ P⁻¹r, which may confine steps to a subspace
     diagonal: Array
     l2: Array  # H is at least this diagonal, whatever its products say.
-    least_curvature: float  # A smaller one cannot be told from rounding,
+    least_curvature: float  # A bound holds if no curvature is below this, unless it is null.
+    null_curvature: float  # A smaller one cannot be told from rounding,
     least_slope: Array  # and nor can a smaller slope.
 
 
@@ -95,7 +96,8 @@ def minimise(
         image = model.product(direction)
         last, slope, curvature = _advance(last, direction, image, model.diagonal)
         known = _remember(known._replace(held=count), direction, image)
-        last, curved = measured(last), curvature > model.least_curvature
+        last = _projected(last, known) if len(known.vectors) > 1 else last
+        last, curved = measured(last), curvature > model.null_curvature
         kept = select(
             curved & ((slope > model.least_slope) | (last.error < kept.error)), last, kept
         )
@@ -166,6 +168,18 @@ def _remember(known: _Directions, direction: Array, image: Array) -> _Directions
     scale = xp.where(curvature > 0, curvature**-0.5, 0)
     vectors = staging.write(known.vectors, slot, scale * direction)
     return _Directions(vectors, staging.write(known.images, slot, scale * image), known.held + 1)
+
+
+@light
+def _projected(now: Iterate, known: _Directions) -> Iterate:
+    """The best iterate along the known directions, from which only rounding has led away."""
+    valid = xp.arange(len(known.vectors)) < known.held
+    slopes = xp.where(valid, einsum("ikd,kd->i", known.vectors, now.gradient), 0)
+    return now._replace(
+        step=now.step - einsum("i,ikd->kd", slopes, known.vectors),
+        gradient=now.gradient - einsum("i,ikd->kd", slopes, known.images),
+        decrease=now.decrease + dot(slopes, slopes) / 2,
+    )
 
 
 @light

@@ -30,6 +30,8 @@ def on_face(
         image, of_penalty = hessian.product(v), objective.regulariser.product(point.w, face, v)
         return image if of_penalty is None else add(image, of_penalty)
 
+    # Outputs share a diagonal, beside which one's rounding can look like a curvature.
+    is_sharp = objective.shape.outputs == 1 and not objective.is_single
     quadratic = Quadratic(
         product,
         lambda r: preconditioner.precondition(hessian, r, free),
@@ -37,6 +39,7 @@ def on_face(
         objective.regulariser.l2,
         # Columns that differ by a smaller share than eps^0.8 count as the same.
         least_curvature=objective.eps**1.6,
+        null_curvature=objective.eps ** (1.8 if is_sharp else 1.6),
         least_slope=_GRADIENT_ERROR * objective.eps * xp.sqrt(point.dispersion),
     )
     return quadratic if face.plane is None else _in_plane(quadratic, face.plane)

@@ -129,6 +129,9 @@ class Policy(NamedTuple):
         futile |= exact & (plan.step == "prox") & (old.slow_epochs > 16) & (old.rate > -0.1)
         change = xp.fmax(xp.fmin(xp.log(move.decrease / old.decrease), 2), -2)
         memory = xp.minimum(0.6 + 0.01 * old.epochs, 0.9).astype(change.dtype)
+        rate = memory * old.rate + (1 - memory) * select(exact, 0 * change, change)
+        # If an exact step gains far more than the last did, the steady progress hid a larger gap.
+        revealing = exact & (move.decrease > 100 * old.decrease) & (not plan.by_prox)
         return old._replace(
             epochs=old.epochs + 1,
             step_factor=select(exact, old.step_factor, xp.minimum(xp.maximum(factor, 1e-6), 1e6)),
@@ -138,7 +141,7 @@ class Policy(NamedTuple):
             age=old.age + 1,
             drift=old.drift + self.drift(move.decrease),
             exact_from=select(futile, old.epochs + 2 + old.epochs // 2, old.exact_from),
-            rate=memory * old.rate + (1 - memory) * select(exact, 0 * change, change),
+            rate=select(revealing, 0 * rate, rate),
             roughly=move.roughly,
         )
 

@@ -152,6 +152,10 @@ def test_what_rounding_hides_is_not_misjudged(path, seed, dtype):
         pytest.param("sampled/smooth", 70010, "float32", id="a constant column's inexact mean"),
         pytest.param("cholesky/smooth", 70057, "float64", id="classes that are far out already"),
         pytest.param("nystrom/smooth", 200078, "float64", id="a shift that all classes share"),
+        pytest.param("diagonal/smooth", 230022, "float64", id="an identifier of 13 digits"),
+        pytest.param("diagonal/smooth", 230014, "float64", id="steady progress above a large gap"),
+        pytest.param("nystrom/smooth", 230005, "float64", id="a null direction beside a flat one"),
+        pytest.param("nystrom/sets", 230018, "float64", id="classes that separate in a ball"),
         pytest.param("nystrom/sets", 50040, "float64", id="a pivot that runs out"),
         pytest.param("nystrom/sets", 90073, "float32", id="rounding off a simplex"),
         pytest.param("diagonal/sets", 90092, "float64", id="a singular Hessian in a ball"),
@@ -166,3 +170,9 @@ def test_rare_kinds_of_hard_problem_converge(path, seed, dtype):
     judgement = run(path, seed, dtype)[3]
     assert judgement.verdict == "converged"
     assert not judgement.understates
+
+
+@pytest.mark.exhaustive
+def test_a_run_that_creeps_up_by_rounding_stalls():
+    *_, result, judgement = run("nystrom/sets", 230031, "float32", max_epochs=100)
+    assert judgement.verdict == "stalled" and result.epochs < 100

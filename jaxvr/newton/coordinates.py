@@ -122,12 +122,13 @@ class LinearCoordinates:
     @light
     def from_params(self, params: LinearParams) -> Array:
         w = self.stack(params)
-        return self._with_intercept(w, w[:, 0] + self._shift(w)) if self.first else w
+        return self._with_intercept(w, self._centred_intercept(w)) if self.first else w
 
     @light
     def to_step(self, step: Array) -> LinearParams:
         if self.first:
-            step = self._with_intercept(step, step[:, 0] - self._shift(step))
+            large, small = self._shift(step)
+            step = self._with_intercept(step, (step[:, 0] - small) - large)
         return self.unstack(step)
 
     @light
@@ -140,8 +141,9 @@ class LinearCoordinates:
             largest = xp.where(is_largest, w, 0).sum(axis=1)
             trials = factors[:, None] * largest[None]
             changes = (trials - largest[None]) * self.origin[shifts.argmax(axis=1)][None]
-            exact = (w[:, 0] - self._shift(w))[None] - changes
-            best = xp.abs(exact.astype(self.dtype) - exact).argmin(axis=0)
+            large, small = (part[None] for part in self._shift(w))
+            rest = w[None, :, 0] - small - changes
+            best = xp.abs(((rest - large).astype(self.dtype) + large) - rest).argmin(axis=0)
             w = xp.where(is_largest, (xp.asarray(factors)[best] * largest)[:, None], w)
         return self.to_step(w)
 
@@ -152,9 +154,13 @@ class LinearCoordinates:
             return 0
         merged = replace(self, basis=None)
         params = merged.stack(merged.to_params(w))
-        error = xp.abs(params[:, 0] + self._shift(params) - w[:, 0])
-        terms = (xp.abs(w[:, 1:] * self._total()[None])).sum(axis=1)
-        return (error + np.finfo(terms.dtype).eps / 2 * terms).max().astype(self.dtype)
+        error = xp.abs(self._centred_intercept(params) - w[:, 0])
+        # The error is itself computed with rounding, of which the origin's part has half the digits.
+        sizes = xp.abs(self._widened(self.centre))
+        eps = float(np.finfo(sizes.dtype).eps)
+        sizes = sizes if self.origin is None else sizes + 16 * eps**0.5 * xp.abs(self.origin)
+        terms = (xp.abs(w[:, 1:]) * sizes[None]).sum(axis=1)
+        return (error + eps / 2 * terms).max().astype(self.dtype)
 
     @light
     def from_gradient(self, grad: LinearParams) -> Array:
@@ -175,13 +181,22 @@ class LinearCoordinates:
         fill = xp.full((len(rows), self.width - self.d), padding, rows.dtype)
         return xp.concatenate([intercept.astype(rows.dtype)] * self.first + [rows, fill], axis=1)
 
-    def _total(self) -> Array:
-        """origin + centre, in the widest floats that there are if it has to cancel."""
-        assert self.centre is not None
-        return self.centre if self.origin is None else xp.asarray(self.origin, float) + self.centre
+    def _widened(self, x: Any) -> Array:
+        """x in the widest floats that there are, if an origin has to cancel."""
+        return x if self.origin is None else xp.asarray(x, float)
 
-    def _shift(self, w: Array) -> Array:
-        return (w[:, 1:] * self._total()[None]).sum(axis=1)
+    def _shift(self, w: Array) -> tuple[Any, Array]:
+        """(origin + centre)·coef, as a large part that is free of rounding and a small one."""
+        coef = self._widened(w[:, 1:])
+        of_centre = (coef * self._widened(self.centre)[None]).sum(axis=1)
+        if self.origin is None:
+            return 0, of_centre
+        large, small = _accurate_products(coef, self._widened(self.origin)[None])
+        return large, small + of_centre
+
+    def _centred_intercept(self, params: Array) -> Array:
+        large, small = self._shift(params)
+        return (params[:, 0] + large) + small
 
     def _with_intercept(self, w: Array, intercept: Array) -> Array:
         return xp.concatenate([intercept[:, None].astype(w.dtype), w[:, 1:]], axis=1)
@@ -189,8 +204,23 @@ class LinearCoordinates:
     def _shear(self, grad: Array, sign: int) -> Array:
         if not self.first:
             return grad
-        coef = grad[:, 1:] + sign * grad[:, :1] * self._total()[None]
+        means = self._widened(self.centre) + (0 if self.origin is None else self.origin)
+        coef = grad[:, 1:] + sign * grad[:, :1] * means[None]
         return xp.concatenate([grad[:, :1], coef.astype(grad.dtype)], axis=1)
+
+
+def _accurate_products(a: Array, b: Array) -> tuple[Array, Array]:
+    """Each row's Σab, as an exact sum of leading digits and what that leaves (Ozaki's splitting)."""
+
+    def leading(x: Array, size: Array) -> Array:
+        shift = 2.0 ** (np.finfo(x.dtype).nmant // 2 + 2) * size
+        return (x + shift) - shift
+
+    a_high, b_high = leading(a, a), leading(b, b)
+    products = a_high * b_high
+    large = leading(products, xp.abs(products).sum(axis=1, keepdims=True))
+    small = (products - large) + a_high * (b - b_high) + (a - a_high) * b
+    return large.sum(axis=1), small.sum(axis=1)
 
 
 Coordinates = PytreeCoordinates | LinearCoordinates

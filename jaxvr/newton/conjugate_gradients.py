@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxvr import staging
+from jaxvr.newton import vectors
 from jaxvr.products import dot, einsum
 from jaxvr.staging import light, select, xp
 
@@ -24,6 +25,7 @@ class Quadratic(NamedTuple):
     least_curvature: float  # A bound holds if no curvature is below this, unless it is null.
     null_curvature: float  # A smaller one cannot be told from rounding,
     least_slope: Array  # and nor can a smaller slope.
+    noisy_curvature: float  # A smaller one may be the product's rounding, unless this is 0.
 
 
 class Iterate(NamedTuple):
@@ -98,6 +100,10 @@ def minimise(
         known = _remember(known._replace(held=count), direction, image)
         last = _projected(last, known) if len(known.vectors) > 1 else last
         last, curved = measured(last), curvature > model.null_curvature
+        if model.noisy_curvature:
+            is_suspect = curved & (curvature < model.noisy_curvature) & (slope <= model.least_slope)
+            repeated = functools.partial(_is_repeatable, model, direction, image)
+            curved, products = staging.cond(is_suspect, repeated, curved), products + is_suspect
         kept = select(
             curved & ((slope > model.least_slope) | (last.error < kept.error)), last, kept
         )
@@ -122,6 +128,12 @@ def minimise(
     return staging.while_loop(
         lambda carry: xp.isnan(carry.solution.blocked_by) & go_on(carry.solution), iterate, first
     ).solution
+
+
+def _is_repeatable(model: Quadratic, direction: Array, image: Array) -> Array:
+    """Whether a product that rounds differently shows the same curvature."""
+    again = vectors.dot(direction, model.product(vectors.scaled(direction, 3))) / 3
+    return xp.abs(again / vectors.dot(direction, image) - 1) < 0.1
 
 
 def solve(model: Quadratic, gradient: Array, accuracy: Any, limit: Any) -> tuple[Solution, Array]:
@@ -166,8 +178,8 @@ def _conjugate(gradient: Array, smoothed: Array, known: _Directions) -> tuple:
 def _remember(known: _Directions, direction: Array, image: Array) -> _Directions:
     curvature, slot = dot(direction, image), xp.minimum(known.held, len(known.vectors) - 1)
     scale = xp.where(curvature > 0, curvature**-0.5, 0)
-    vectors = staging.write(known.vectors, slot, scale * direction)
-    return _Directions(vectors, staging.write(known.images, slot, scale * image), known.held + 1)
+    scaled = staging.write(known.vectors, slot, scale * direction)
+    return _Directions(scaled, staging.write(known.images, slot, scale * image), known.held + 1)
 
 
 @light

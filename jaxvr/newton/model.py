@@ -41,6 +41,8 @@ def on_face(
         least_curvature=objective.eps**1.6,
         null_curvature=objective.eps ** (1.8 if is_sharp else 1.6),
         least_slope=_GRADIENT_ERROR * objective.eps * xp.sqrt(point.dispersion),
+        # In a softmax of the user's own, a shift of all classes cancels only to rounding.
+        noisy_curvature=16 * objective.eps * (objective.shape.layout == "general" and is_sharp),
     )
     return quadratic if face.plane is None else _in_plane(quadratic, face.plane)
 

@@ -89,7 +89,7 @@ class Policy(NamedTuple):
         """Whether P has had its chance, so that conjugate gradients should make up for it."""
         _, plan, point, progress = self
         patience = self._patience
-        stuck = progress.slow & (progress.slow_epochs > 2)
+        stuck = (progress.slow | (progress.decrease == 0)) & (progress.slow_epochs > 2)
         stuck &= progress.decrease <= xp.minimum(point.noise, _HIDDEN * point.magnitude)
         steady = (progress.rate < -0.1) & (progress.slow_epochs < 80) & (patience == 20)
         due = ((progress.slow_epochs >= patience) & ~steady) | stuck
@@ -135,7 +135,7 @@ class Policy(NamedTuple):
         return old._replace(
             epochs=old.epochs + 1,
             step_factor=select(exact, old.step_factor, xp.minimum(xp.maximum(factor, 1e-6), 1e6)),
-            decrease=move.decrease,
+            decrease=select(lower, move.decrease, 0 * move.decrease),
             slow=slow & uses_P,
             slow_epochs=old.slow_epochs + slow,
             age=old.age + 1,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxvr import staging
-from jaxvr.newton import active_set, faces
+from jaxvr.newton import active_set, faces, vectors
 from jaxvr.newton.active_set import Subproblem
 from jaxvr.newton.linear_hessian import LinearHessian
 from jaxvr.staging import light, stage, xp
@@ -54,6 +54,10 @@ def _submatrix(hessian: LinearHessian, urgency: Array, diagonal: Array, size: in
     )
     matrix, eps = hessian.submatrix(chosen), jnp.finfo(l2.dtype).eps
     ridge = 4 * size**0.5 * eps * (jnp.diag(matrix) + eps**0.5 * diagonal.ravel()[chosen])
+    # A constant column is left with the rounding of its mean, which must not pass for data.
+    of_means = vectors.of_means(hessian.curvatures().sum() / len(l2), hessian.design.centre)
+    least = 100 * eps * jnp.broadcast_to(of_means, l2.shape).ravel()[chosen]
+    ridge = jnp.maximum(ridge, least - jnp.diag(matrix))
     return chosen, (matrix + jnp.diag(l2.ravel()[chosen] + ridge))[None]
 
 

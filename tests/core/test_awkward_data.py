@@ -1,5 +1,7 @@
 """Timestamps, identifiers, rare features and huge counts, on the paths that the defaults choose."""
 
+from fractions import Fraction
+
 import jax
 import numpy as np
 import pytest
@@ -189,3 +191,17 @@ def test_float32_does_not_fit_the_rounding_of_a_rescaled_column_nor_hide_it(fact
     assert result.status.name == status
     assert gap <= 1.001 * result.residual + 1e-12
     assert np.abs(result.params.coef).max() < 10
+
+
+@pytest.mark.parametrize("mode", ["eager", pytest.param("jit", marks=pytest.mark.exhaustive)])
+def test_a_huge_intercept_is_rounded_together_with_the_coefficient(mode):
+    times = 1.7e12 + np.arange(12.0)
+    y = 0.83 * np.arange(12) + 1e-3 * np.random.default_rng(0).standard_normal(12)
+    problem = jaxvr.least_squares(times[:, None], y, intercept=True)
+    result = (jax.jit(jaxvr.solve) if mode == "jit" else jaxvr.solve)(problem)
+    slope, intercept = Fraction(float(result.params.coef[0])), float(result.params.intercept)
+    # At the minimum the residuals add up to 0. The intercept's last place is worth 2.4e-4.
+    pairs = zip(map(Fraction, times), map(Fraction, y), strict=True)
+    bias = sum(slope * t + Fraction(intercept) - target for t, target in pairs) / 12
+    assert result.converged
+    assert abs(bias) < np.spacing(abs(intercept)) / 30

@@ -156,6 +156,12 @@ def test_what_rounding_hides_is_not_misjudged(path, seed, dtype):
         pytest.param("diagonal/smooth", 230014, "float64", id="steady progress above a large gap"),
         pytest.param("nystrom/smooth", 230005, "float64", id="a null direction beside a flat one"),
         pytest.param("nystrom/sets", 230018, "float64", id="classes that separate in a ball"),
+        pytest.param("diagonal/piecewise", 240014, "float64", id="a softmax of the user's own"),
+        pytest.param(
+            "nystrom/piecewise", 240092, "float64", id="a constant column in a working set"
+        ),
+        pytest.param("diagonal/smooth", 240001, "float64", id="an intercept of 13 digits"),
+        pytest.param("nystrom/piecewise", 240051, "float64", id="the same with bounds"),
         pytest.param("nystrom/sets", 50040, "float64", id="a pivot that runs out"),
         pytest.param("nystrom/sets", 90073, "float32", id="rounding off a simplex"),
         pytest.param("diagonal/sets", 90092, "float64", id="a singular Hessian in a ball"),

@@ -89,3 +89,17 @@ def _as_sum(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array
 
 _row_sums = _as_sum(lambda matrix, v: (matrix * v[None]).sum(axis=1))
 _column_sums = _as_sum(lambda v, matrix: (v[:, None] * matrix).sum(axis=0))
+
+
+def accurate_products(a: Array, b: Array) -> tuple[Array, Array]:
+    """Each row's Σab, as an exact sum of leading digits and the rest (Ozaki's splitting)."""
+
+    def leading(x: Array, size: Array) -> Array:
+        shift = 2.0 ** (np.finfo(x.dtype).nmant // 2 + 2) * size
+        return (x + shift) - shift
+
+    a_high, b_high = leading(a, a), leading(b, b)
+    products = a_high * b_high
+    large = leading(products, staging.xp.abs(products).sum(axis=1, keepdims=True))
+    small = (products - large) + a_high * (b - b_high) + (a - a_high) * b
+    return large.sum(axis=1), small.sum(axis=1)

@@ -12,6 +12,7 @@ from jax import Array
 from jaxvr import checks
 from jaxvr.matrices.merged import Basis
 from jaxvr.problems.linear_params import LinearParams, linear_params
+from jaxvr.products import accurate_products
 from jaxvr.staging import light, xp
 from jaxvr.tree import PyTree, pytree, replace, static
 
@@ -155,7 +156,7 @@ class LinearCoordinates:
         merged = replace(self, basis=None)
         params = merged.stack(merged.to_params(w))
         error = xp.abs(self._centred_intercept(params) - w[:, 0])
-        # The error is itself computed with rounding, of which the origin's part has half the digits.
+        # That difference has its own rounding, though far less of it from the origin.
         sizes = xp.abs(self._widened(self.centre))
         eps = float(np.finfo(sizes.dtype).eps)
         sizes = sizes if self.origin is None else sizes + 16 * eps**0.5 * xp.abs(self.origin)
@@ -191,7 +192,7 @@ class LinearCoordinates:
         of_centre = (coef * self._widened(self.centre)[None]).sum(axis=1)
         if self.origin is None:
             return 0, of_centre
-        large, small = _accurate_products(coef, self._widened(self.origin)[None])
+        large, small = accurate_products(coef, self._widened(self.origin)[None])
         return large, small + of_centre
 
     def _centred_intercept(self, params: Array) -> Array:
@@ -207,20 +208,6 @@ class LinearCoordinates:
         means = self._widened(self.centre) + (0 if self.origin is None else self.origin)
         coef = grad[:, 1:] + sign * grad[:, :1] * means[None]
         return xp.concatenate([grad[:, :1], coef.astype(grad.dtype)], axis=1)
-
-
-def _accurate_products(a: Array, b: Array) -> tuple[Array, Array]:
-    """Each row's Σab, as an exact sum of leading digits and what that leaves (Ozaki's splitting)."""
-
-    def leading(x: Array, size: Array) -> Array:
-        shift = 2.0 ** (np.finfo(x.dtype).nmant // 2 + 2) * size
-        return (x + shift) - shift
-
-    a_high, b_high = leading(a, a), leading(b, b)
-    products = a_high * b_high
-    large = leading(products, xp.abs(products).sum(axis=1, keepdims=True))
-    small = (products - large) + a_high * (b - b_high) + (a - a_high) * b
-    return large.sum(axis=1), small.sum(axis=1)
 
 
 Coordinates = PytreeCoordinates | LinearCoordinates

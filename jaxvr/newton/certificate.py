@@ -115,8 +115,12 @@ def _bound(
     face = objective.regulariser.face(point.w, point.grad, diagonal)
     quadratic = model.on_face(objective, point, hessian, preconditioner, face, diagonal)
     solution, remainder = _newton_step(objective, point, quadratic, face, request)
-    step, _, decrease, flattest, *_, forgone = solution.kept
-    remainder += forgone
+    step, _, decrease, flattest, _, deflated, _, forgone = solution.kept
+    # A slope that was dropped as rounding may have been a penalty's, if that is as faint.
+    faint = functools.partial(
+        objective.regulariser.faint, point.w, quadratic.least_slope, quadratic.diagonal
+    )
+    remainder += forgone + staging.cond(deflated, faint, xp.zeros_like(remainder))
     step = step if face.plane is None else face.plane.expand(step)
 
     # A negative curvature stops conjugate gradients short of any bound.
@@ -225,13 +229,6 @@ def _newton_step(
             lambda r: _error(regulariser, point.w, r, free, curvature, room),
             go_on,
         )
-        # A slope that was dropped as rounding may have been a penalty's, if that is as faint.
-        faint = staging.cond(
-            ~unpenalised_only & (new.kept.dropped > old.kept.dropped),
-            lambda: regulariser.faint(point.w, quadratic.least_slope, quadratic.diagonal),
-            zero,
-        )
-        new = new._replace(kept=new.kept._replace(forgone=xp.maximum(new.kept.forgone, faint)))
         remainder = staging.cond(
             unpenalised_only,
             lambda: _remainder(regulariser, point.w, face, new.kept, curvature, room),

@@ -128,6 +128,7 @@ def test_a_null_model_with_a_huge_intercept_excuses_no_gap():
         pytest.param("nystrom/smooth", 40089, "float32", id="offsets that blur the value"),
         pytest.param("diagonal/smooth", 40074, "float32", id="an l2 below the gradient's rounding"),
         pytest.param("sampled/piecewise", 220072, "float64", id="a direction that only l2 curves"),
+        pytest.param("diagonal/piecewise", 250030, "float64", id="a time that shifts all classes"),
         pytest.param("nystrom/smooth", 100089, "float64", id="an old diagonal"),
         pytest.param("diagonal/piecewise", 100039, "float64", id="rounding that looks concave"),
         pytest.param("sampled/piecewise", 120164, "float64", id="the same beside a larger penalty"),

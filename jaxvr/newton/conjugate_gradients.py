@@ -36,7 +36,7 @@ class Iterate(NamedTuple):
     error: Array
     deflated: Array  # A part of the gradient has been dropped as rounding,
     dropped: Array  # whose slopes add up to this,
-    forgone: Array  # and could gain this much where l2 shows that H is not flat.
+    forgone: Array  # and would cost this much, as sᵀHs, where H is not surely flat.
 
     @staticmethod
     def first(gradient: Array) -> "Iterate":
@@ -111,7 +111,8 @@ def minimise(
         # A product errs by enough to make the curvature of a null direction a little negative.
         is_null = ~curved & (curvature > -(model.least_curvature**0.5))
         is_null &= (slope <= model.least_slope) & (deflations < _MOST_DEFLATIONS)
-        scales = model.diagonal, model.l2, model.least_curvature
+        seen = select(curvature > model.null_curvature, curvature, zero)
+        scales = model.diagonal, model.l2, seen, model.least_curvature
         kept = staging.cond(is_null, lambda: measured(_deflate(kept, direction, *scales)), kept)
         last, count = select(is_null, (kept, 0 * known.held), (last, known.held))
         blocked_by = select(curved | is_null, zero + xp.nan, xp.fmin(curvature, zero))
@@ -210,12 +211,15 @@ def _advance(now: Iterate, direction: Array, image: Array, diagonal: Array) -> t
 
 
 @light
-def _deflate(iterate: Iterate, null: Array, diagonal: Array, l2: Array, least: float) -> Iterate:
+def _deflate(
+    iterate: Iterate, null: Array, diagonal: Array, l2: Array, seen: Array, least: float
+) -> Iterate:
+    """`seen` is the curvature that a product showed, though perhaps only by its rounding."""
     slope, size = dot(null, iterate.gradient), dot(null, diagonal * null)
-    curvature = dot(null, l2 * null)
+    curvature = xp.where(dot(null, l2 * null) > least * size, dot(null, l2 * null), seen * size)
     return iterate._replace(
         gradient=iterate.gradient - slope / size * diagonal * null,
         deflated=xp.ones((), bool),
         dropped=iterate.dropped + xp.abs(slope) / xp.sqrt(size),
-        forgone=iterate.forgone + xp.where(curvature > least * size, slope**2 / curvature / 2, 0),
+        forgone=iterate.forgone + xp.where(curvature > 0, slope**2 / curvature, 0),
     )

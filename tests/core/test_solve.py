@@ -185,3 +185,20 @@ def test_working_memory_is_a_small_part_of_the_data(shape):
     used = jax.jit(fit).lower(X, y).compile().memory_analysis().temp_size_in_bytes
     assert used < 8 * 200 * sum(shape)
     assert used < 0.6 * 8 * np.prod(shape)
+
+
+def test_a_run_that_creeps_up_by_less_than_rounding_could_explain_stalls():
+    class State(NamedTuple):
+        params: object
+
+    class Creeping:
+        def init(self, problem, params, key):
+            return State(params)
+
+        def epoch(self, problem, state, key):
+            return State(state.params - 5e-9)
+
+    problem = jaxvr.finite_sum(lambda w, x: (w - x) ** 2, np.array([1.0, 3.0]))
+    with pytest.warns(jaxvr.ConvergenceWarning, match="Stalled"):
+        result = jaxvr.solve(problem, Creeping(), init=np.zeros(()), max_epochs=50)
+    assert result.epochs < 15
